@@ -1,0 +1,4 @@
+from otel_torch._cli.main import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,32 @@
+"""Keeps our background threads from holding the GIL for long.
+
+torch releases the GIL in every operator. A busy thread of ours would then keep it for Python's whole
+switch interval, 5 ms, while the training thread waits to launch its next kernel.
+"""
+
+import time
+
+# Half of the 1 ms that we promise, since the clock is read only between pieces of work.
+_SLICE_NS = 500_000
+# Long enough for a waiting thread to wake; after sleep(0) we would take the GIL straight back.
+_REST_S = 50e-6
+
+
+class Pacer:
+    """One for each background thread."""
+
+    def __init__(self) -> None:
+        # Set while somebody waits for this thread, or while it falls behind: beside a training thread
+        # that never releases the GIL, each rest costs a whole switch interval.
+        self.hurry = False
+        self.restart()
+
+    def restart(self) -> None:
+        """Call after blocking, which released the GIL anyway."""
+        self._rest_at = time.monotonic_ns() + _SLICE_NS
+
+    def breathe(self) -> None:
+        """Call between small pieces of work."""
+        if time.monotonic_ns() >= self._rest_at and not self.hurry:
+            time.sleep(_REST_S)
+            self.restart()

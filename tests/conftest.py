@@ -1,0 +1,54 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.processes import Jobs
+from tests.support.traces import read_directory
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith(("OTEL_", "SLURM_", "TRACEPARENT"))]:
+    del os.environ[name]
+os.environ["_OTEL_TORCH_RAISE_FAULTS"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips") and not item.get_closest_marker("gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"skipped under --no-skips: {report.longrepr}"
+    return report
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    jobs = Jobs(tmp_path)
+    yield jobs
+    jobs.close()
+
+
+@pytest.fixture
+def exported(tmp_path):
+    """Traces this process into files. Calling it flushes and gives the spans so far."""
+    import otel_torch
+
+    directory = tmp_path / "traces"
+    otel_torch.configure(directory=directory, run_id=tmp_path.name, print_summary=False)
+
+    def read():
+        assert otel_torch.flush(60)
+        return read_directory(directory)
+
+    yield read
+    faults = otel_torch.stats()["faults"]
+    otel_torch.uninstrument()
+    otel_torch.shutdown()
+    assert not faults
