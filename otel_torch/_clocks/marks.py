@@ -1,0 +1,82 @@
+"""A mark is a point in a stream's work, which learns its time once the device has passed it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Final
+
+from otel_torch._finished import Stream
+
+if TYPE_CHECKING:
+    import torch
+
+    from otel_torch._clocks.gpu import Gpu
+
+
+class Fallback:
+    """Values of `torch.clock_fallback`."""
+
+    CAPTURE: Final = "graph_capture"
+    ERROR: Final = "device_error"
+    NOT_IN_USE: Final = "device_not_in_use"
+    POOL_EXHAUSTED: Final = "event_pool_exhausted"
+    STALLED: Final = "device_stalled"
+    UNSUPPORTED: Final = "unsupported_accelerator"
+
+
+@dataclass(eq=False, slots=True)
+class Lane:
+    """One stream of one device."""
+
+    gpu: Gpu
+    stream: torch.Stream
+    label: Stream
+    is_capturing: Callable[[], bool] | None  # None for a stream that cannot be captured
+    progressed_at: int = 0
+    stalled: bool = False
+
+
+class Mark:
+    """Any number of spans may share a mark, keep it or drop it: its event is only on loan until it is read.
+
+    The recording thread sets the first group of fields, and the collecting thread the second.
+    """
+
+    lane: Lane
+    event: torch.Event
+    recorded_at: int  # monotonic, read before the record, so the device cannot have passed it earlier
+    thread: int
+    # On the end of a span that changed streams: its end on the stream where it began.
+    twin: Mark | None = None
+    # Why there is no event. A mark with this has nothing else.
+    fallback: str | None = None
+
+    device_ns: int  # on the device's own clock, from an arbitrary zero
+    time: int | None = None  # the same moment on the monotonic clock; set last
+
+    @property
+    def device(self) -> int:
+        """The device's index, or -1 for a mark without an event."""
+        return -1 if self.fallback else self.lane.gpu.index
+
+    def why_untimed(self) -> str | None:
+        """The reason not to wait for this mark's time, if it has none."""
+        if self.time is not None or self.fallback:
+            return self.fallback
+        if self.lane.gpu.failed:
+            return Fallback.ERROR
+        return Fallback.STALLED if self.lane.stalled else None
+
+
+def _without_event(reason: str) -> Mark:
+    mark = Mark()
+    mark.fallback = reason
+    return mark
+
+
+CAPTURING: Final = _without_event(Fallback.CAPTURE)
+FAILED: Final = _without_event(Fallback.ERROR)
+NOT_IN_USE: Final = _without_event(Fallback.NOT_IN_USE)
+POOL_EXHAUSTED: Final = _without_event(Fallback.POOL_EXHAUSTED)
+UNSUPPORTED: Final = _without_event(Fallback.UNSUPPORTED)
