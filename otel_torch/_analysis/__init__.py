@@ -1,0 +1,1 @@
+"""Turns finished spans into answers. Nothing here imports torch."""
