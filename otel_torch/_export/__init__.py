@@ -1,0 +1,1 @@
+"""Takes finished spans to their destinations. docs/delivery.md describes what users see of it."""

@@ -1,0 +1,88 @@
+"""Hands finished spans to every destination, and keeps count of them.
+
+The pipeline thread calls `submit`; any thread may call the rest. `_lock` makes `recorded` and the destinations'
+counts change together, and is never held while waiting.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from otel_torch._export.files import FileSink
+from otel_torch._export.lane import Lane
+from otel_torch._export.ledger import Dropped, Ledger
+from otel_torch._export.limits import Limits
+from otel_torch._finished import Batch
+from otel_torch._settings import Settings
+
+
+class Delivery:
+    def __init__(self, settings: Settings) -> None:
+        self._lock = threading.RLock()
+        self._recorded = 0
+        self._closed = self._abandoned = False
+        directory = settings.directory or Path("traces").absolute()
+        sink = FileSink(directory, settings.max_disk, Limits.from_environment(), not settings.directory)
+        self._lanes = [Lane(sink, Ledger())]
+
+    def submit(self, batches: Sequence[Batch]) -> None:
+        batches = [batch for batch in batches if batch.sampled and batch.spans]
+        if self._abandoned or not batches:
+            return
+        spans = sum(len(batch.spans) for batch in batches)
+        with self._lock:
+            if self._closed:
+                self.shed(spans, Dropped.SHUTDOWN)
+                return
+            self._recorded += spans
+            for lane in self._lanes:
+                lane.submit(batches, spans)
+
+    def shed(self, count: int, reason: str) -> None:
+        """Count spans that were lost before they got here."""
+        if self._abandoned:
+            return
+        with self._lock:
+            self._recorded += count
+            for lane in self._lanes:
+                lane.ledger.add(count, reason)
+
+    def samples(self, trace_id: int, parent_sampled: bool | None) -> bool:
+        return True
+
+    def flush(self, deadline: float) -> bool:
+        if self._abandoned:
+            return False
+        for lane in self._lanes:
+            lane.begin_flush()
+        for lane in self._lanes:
+            lane.finish_flush(deadline)
+        return all(lane.ledger.all_delivered() for lane in self._lanes)
+
+    def shutdown(self, deadline: float) -> bool:
+        if self._abandoned:
+            return False
+        with self._lock:
+            first, self._closed = not self._closed, True
+        if first:
+            for lane in self._lanes:
+                lane.begin_close(deadline)
+            for lane in self._lanes:
+                lane.finish_close(deadline)
+        return all(lane.ledger.all_delivered() for lane in self._lanes)
+
+    def stats(self) -> dict[str, Any]:
+        if self._abandoned:
+            return {"recorded": 0, "destinations": {}}
+        with self._lock:
+            destinations = {lane.sink.name: lane.ledger.counts() for lane in self._lanes}
+            return {"recorded": self._recorded, "destinations": destinations}
+
+    def abandon(self) -> None:
+        """Called in a forked child, where the lanes' threads are gone and their locks may be held."""
+        self._abandoned = True
+        for lane in self._lanes:
+            lane.abandon()

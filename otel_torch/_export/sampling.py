@@ -1,0 +1,5 @@
+"""One sampling decision for each trace."""
+
+
+class TraceSampler:
+    pass

@@ -1,0 +1,62 @@
+"""What a destination must do. Its lane's thread makes every call, unless a method says otherwise."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from opentelemetry import context
+
+from otel_torch._finished import Batch
+from otel_torch._pacing import Pacer
+
+if TYPE_CHECKING:
+    from otel_torch._export.sampling import TraceSampler
+
+# A number of spans, and their place in the ledger from now on.
+Fate = tuple[int, str]
+
+
+class Sink(ABC):
+    name: str
+    sampler: TraceSampler | None = None  # None keeps every trace
+
+    @abstractmethod
+    def write(self, batches: Sequence[Batch], pacer: Pacer) -> Iterator[Fate]:
+        """Yield the fate of every span, as soon as it is known."""
+
+    def tend(self) -> float | None:
+        """Do what has come due. Return the seconds until more will, or None."""
+        return None
+
+    def flush(self) -> None:
+        """Push on what `write` left in other people's buffers."""
+        return
+
+    def wait(self, deadline: float) -> None:
+        """Wait for what `write` left waiting. Runs on the thread that asked for a flush."""
+        return
+
+    def close(self, deadline: float) -> None:
+        self.flush()
+
+    def abandon(self) -> None:
+        """Let go of the parent's files and connections. Runs in a forked child, and takes no lock."""
+        return
+
+
+def start_thread(name: str, work: Callable[[], None]) -> bool:
+    """Start a daemon thread that instrumentations pass over. False if Python is exiting and refuses."""
+
+    def run() -> None:
+        # Instrumentations share this key with the SDK's own processors; it has no public name.
+        context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True, context.Context()))
+        work()
+
+    try:
+        threading.Thread(target=run, name=f"otel-torch-{name}", daemon=True).start()
+    except RuntimeError:
+        return False
+    return True
