@@ -20,9 +20,9 @@ def _place(name, pins):
 JAEGER = _place("jaeger", "jaeger/go.*")
 COLLECTOR = _place("collector", "collector/*go*")
 CONDA = _place("conda", "conda.txt")
-COMPOSE = CONDA / "bin" / "docker-compose"
+COMPOSE, KUBECTL, SHELLCHECK = (CONDA / "bin" / name for name in ("docker-compose", "kubectl", "shellcheck"))
 JAEGER_UI = _place("jaeger-ui", "conda.txt")
-TRACEQL = _place("traceql", "traceql/package*.json")
+TRACEQL = _place("traceql", "traceql/*.*")
 
 
 def required(path):

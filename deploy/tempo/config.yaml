@@ -1,0 +1,27 @@
+# Tempo 3 as one process in a container, with everything under /var/tempo.
+# The limit on a trace's size is the default, which otel-torch's traces keep within.
+
+server:
+  http_listen_port: 3200
+
+distributor:
+  receivers:
+    otlp:
+      protocols:
+        grpc:
+          endpoint: 0.0.0.0:4317
+        http:
+          endpoint: 0.0.0.0:4318
+  # At the default of 2048, a stalled rank's stack would lose its innermost frames.
+  max_attribute_bytes: 32768
+
+storage:
+  trace:
+    backend: local
+    local:
+      path: /var/tempo/blocks
+    wal:
+      path: /var/tempo/wal
+
+usage_report:
+  reporting_enabled: false
