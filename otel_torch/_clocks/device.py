@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from otel_torch import _names
 from otel_torch._clocks import marks
 from otel_torch._clocks.marks import Fallback, Mark
-from otel_torch._clocks.timeline import MAX_DRIFT
+from otel_torch._clocks.timeline import NS_PER_DRIFTED_NS
 from otel_torch._faults import report_fault, warn_once
 from otel_torch._finished import SpanData
 
@@ -259,7 +259,7 @@ def _duration(start: Mark, end: Mark) -> int:
     duration = end.time - start.time
     if start.lane.gpu is end.lane.gpu:
         measured = end.device_ns - start.device_ns
-        if abs(duration - measured) > measured * MAX_DRIFT + _ROUNDING_NS:
+        if abs(duration - measured) > measured // NS_PER_DRIFTED_NS + _ROUNDING_NS:
             duration = measured
     return max(0, duration)
 

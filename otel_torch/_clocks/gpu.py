@@ -7,7 +7,9 @@ Whichever thread holds `_collecting` owns the rest; that is the pipeline thread,
 from __future__ import annotations
 
 import threading
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from operator import attrgetter
 from threading import get_ident
 from time import monotonic_ns
 
@@ -15,7 +17,7 @@ import torch
 
 from otel_torch._clocks import cudart, marks
 from otel_torch._clocks.marks import Lane, Mark
-from otel_torch._clocks.timeline import MAX_DRIFT, Ruler, Timeline
+from otel_torch._clocks.timeline import NS_PER_DRIFTED_NS, Ruler, Timeline
 from otel_torch._faults import warn_once
 from otel_torch._finished import Stream
 from otel_torch._pacing import Pacer
@@ -26,6 +28,8 @@ POOL_SIZE = 32_768
 STALL_NS = 60_000_000_000
 # torch has 128 streams a device. Only a program that keeps making its own gets further.
 _MAX_LANES = 1024
+# So many marks are handled between two looks at the pacer.
+_PIECE = 64
 
 # At 100 ppm the clocks part by 10 µs in this time.
 _ANCHOR_EVERY_NS = 100_000_000
@@ -50,7 +54,7 @@ class Gpu:
         self._recorded: deque[Mark] = deque()
 
         self._collecting = threading.Lock()
-        self._waiting: dict[Lane, deque[Mark]] = {}
+        self._waiting: defaultdict[Lane, deque[Mark]] = defaultdict(deque)
         self._ruler = Ruler(self._free.append)
         self._timeline = Timeline()
         self._pacer = Pacer()
@@ -111,28 +115,25 @@ class Gpu:
             self._collecting.release()
 
     def _collect(self) -> None:
-        for _ in range(len(self._recorded)):
-            self._wait_for(self._recorded.popleft())
+        recorded = [self._recorded.popleft() for _ in range(len(self._recorded))]
         anchors = self._anchor()
+        for piece in self._in_pieces(recorded):
+            for mark in piece:
+                self._waiting[mark.lane].append(mark)
         passed = [anchor for anchor, _ in anchors]
         for lane, waiting in list(self._waiting.items()):
             self._take_passed(lane, waiting, passed)
         if passed:
             self._place(passed, anchors)
 
-    def _wait_for(self, mark: Mark) -> None:
-        waiting = self._waiting.get(mark.lane)
-        if waiting is None:
-            waiting = self._waiting[mark.lane] = deque()
-        waiting.append(mark)
-
     def _take_passed(self, lane: Lane, waiting: deque[Mark], passed: list[Mark]) -> None:
-        now, count = monotonic_ns(), len(waiting)
+        now, count, read = monotonic_ns(), len(waiting), self._ruler.read
         while waiting and waiting[0].event.query():
             mark = waiting.popleft()
-            mark.device_ns = self._ruler.read(mark.event)
+            mark.device_ns = read(mark.event)
             passed.append(mark)
-            self._pacer.breathe()
+            if not len(passed) % _PIECE:
+                self._pacer.breathe()
         if len(waiting) < count:
             lane.progressed_at = now
         lane.stalled = bool(waiting) and now - max(lane.progressed_at, waiting[0].recorded_at) > STALL_NS
@@ -158,7 +159,7 @@ class Gpu:
             seen_at = _watch(anchor)
             if seen_at is None:
                 # It shares a hardware queue with the user's work, and will be read like any mark.
-                self._wait_for(anchor)
+                self._waiting[lane].append(anchor)
                 break
             anchor.device_ns = self._ruler.read(anchor.event)
             anchors.append((anchor, seen_at))
@@ -171,17 +172,22 @@ class Gpu:
 
         A bound is worth less by the drift that may lie between its mark and the latest one.
         """
-        latest = max(mark.device_ns for mark in passed)
+        latest = max(map(attrgetter("device_ns"), passed))
         high = monotonic_ns() - latest
         for anchor, seen_at in anchors:
-            high = min(high, seen_at - anchor.device_ns + int((latest - anchor.device_ns) * MAX_DRIFT))
-        low = passed[0].recorded_at - latest
-        for mark in passed:
-            low = max(low, mark.recorded_at - mark.device_ns - int((latest - mark.device_ns) * MAX_DRIFT))
-            self._pacer.breathe()
+            high = min(high, seen_at - anchor.device_ns + (latest - anchor.device_ns) // NS_PER_DRIFTED_NS)
+        low = max(
+            mark.recorded_at - mark.device_ns - (latest - mark.device_ns) // NS_PER_DRIFTED_NS
+            for piece in self._in_pieces(passed)
+            for mark in piece
+        )
         self._timeline.extend(latest, min(low, high), high)
-        for mark in passed:
-            mark.time = self._timeline.host_time(mark.device_ns)
+        for piece in self._in_pieces(passed):
+            self._timeline.place(piece)
+
+    def _in_pieces(self, many: list[Mark]) -> Iterator[list[Mark]]:
+        for start in range(0, len(many), _PIECE):
+            yield many[start : start + _PIECE]
             self._pacer.breathe()
 
     def _spare_event(self) -> torch.Event:

@@ -7,15 +7,17 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
 
+    from otel_torch._clocks.marks import Mark
+
 # Clocks are reported to drift apart by up to 100 ppm. Following at 150 outruns that, and keeps a
 # duration within 0.02% of the device's own figure.
-MAX_DRIFT = 150e-6
+NS_PER_DRIFTED_NS = 1_000_000 // 150
 # An error that following leaves above this is put right at once.
 _MAX_ERROR_NS = 50_000
 # The time between two events comes as float32 milliseconds, whose step is 0.12 µs at this distance.
@@ -67,21 +69,23 @@ class Timeline:
         if device_ns <= knot:
             return
         error = min(max(offset, low), high) - offset
-        reach = int((device_ns - knot) * MAX_DRIFT)
+        reach = (device_ns - knot) // NS_PER_DRIFTED_NS
         bend = min(max(error, -reach), reach)
         if abs(error - bend) > _MAX_ERROR_NS:
             offset += error - bend
             self._add(knot, offset)
         self._add(device_ns, offset + bend)
 
-    def host_time(self, device_ns: int) -> int:
-        """For a time no later than the line has been extended to."""
+    def place(self, marks: Iterable[Mark]) -> None:
+        """Give marks their host times. The line must have been extended as far as the latest of them."""
         knots, offsets = self._knots, self._offsets
-        after = bisect_left(knots, device_ns)
-        if after == 0:
-            return device_ns + offsets[0]
-        rise, run = offsets[after] - offsets[after - 1], knots[after] - knots[after - 1]
-        return device_ns + offsets[after] - rise * (knots[after] - device_ns) // run
+        for mark in marks:
+            device_ns = mark.device_ns
+            after = bisect_left(knots, device_ns)
+            offset = offsets[after]
+            if after and (rise := offset - offsets[after - 1]):
+                offset -= rise * (knots[after] - device_ns) // (knots[after] - knots[after - 1])
+            mark.time = device_ns + offset
 
     def _add(self, device_ns: int, offset: int) -> None:
         self._knots = [*self._knots[-_KNOTS:], device_ns]
