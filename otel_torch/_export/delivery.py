@@ -1,20 +1,18 @@
 """Hands finished spans to every destination, and keeps count of them.
 
-The pipeline thread calls `submit`; any thread may call the rest. `_lock` makes `recorded` and the destinations'
-counts change together, and is never held while waiting.
+The pipeline thread calls `submit`; any thread may call the rest. `_lock` makes `recorded` and the
+destinations' counts change together, and is never held while waiting.
 """
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from otel_torch._export.files import FileSink
+from otel_torch._export.destinations import Destinations
 from otel_torch._export.lane import Lane
-from otel_torch._export.ledger import Dropped, Ledger
-from otel_torch._export.limits import Limits
+from otel_torch._export.ledger import Dropped
 from otel_torch._finished import Batch
 from otel_torch._settings import Settings
 
@@ -24,9 +22,9 @@ class Delivery:
         self._lock = threading.RLock()
         self._recorded = 0
         self._closed = self._abandoned = False
-        directory = settings.directory or Path("traces").absolute()
-        sink = FileSink(directory, settings.max_disk, Limits.from_environment(), not settings.directory)
-        self._lanes = [Lane(sink, Ledger())]
+        self._destinations = Destinations(settings)
+        # Their threads start now, because from Python 3.12 none can start at exit.
+        self._lanes = [Lane(sink, ledger) for sink, ledger in self._destinations.chosen]
 
     def submit(self, batches: Sequence[Batch]) -> None:
         batches = [batch for batch in batches if batch.sampled and batch.spans]
@@ -37,6 +35,7 @@ class Delivery:
             if self._closed:
                 self.shed(spans, Dropped.SHUTDOWN)
                 return
+            self._follow_provider()
             self._recorded += spans
             for lane in self._lanes:
                 lane.submit(batches, spans)
@@ -51,7 +50,14 @@ class Delivery:
                 lane.ledger.add(count, reason)
 
     def samples(self, trace_id: int, parent_sampled: bool | None) -> bool:
-        return True
+        """Whether any destination keeps this trace. `parent_sampled` is None for a trace of our own."""
+        if self._abandoned:
+            return False
+        self._follow_provider()
+        # Every sampler is asked, because each remembers its answer for when the spans come.
+        samplers = [lane.sink.sampler for lane in self._lanes]
+        answers = [sampler is None or sampler.keeps(trace_id, parent_sampled) for sampler in samplers]
+        return any(answers)
 
     def flush(self, deadline: float) -> bool:
         if self._abandoned:
@@ -86,3 +92,7 @@ class Delivery:
         self._abandoned = True
         for lane in self._lanes:
             lane.abandon()
+
+    def _follow_provider(self) -> None:
+        if provider := self._destinations.late_provider():
+            self._lanes[0].redirect(provider)

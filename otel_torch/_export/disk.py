@@ -59,6 +59,18 @@ def reason_for(error: OSError | OverBudget) -> str:
     return Dropped.MAX_DISK if isinstance(error, OverBudget) else Dropped.DISK_ERROR
 
 
+def append_whole(descriptor: int, content: bytes, offset: int) -> None:
+    """Write at the file's end, `offset`. A full disk leaves no part behind, which would spoil the file."""
+    try:
+        written = 0
+        while written < len(content):
+            written += os.pwrite(descriptor, content[written:], offset + written)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.ftruncate(descriptor, offset)
+        raise
+
+
 class Share:
     """One writer's view of its rank's part of `max_disk`."""
 

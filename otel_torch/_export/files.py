@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from otel_torch._export.disk import OverBudget, Share, reason_for
+from otel_torch._export.disk import OverBudget, Share, append_whole, reason_for
 from otel_torch._export.encoding import Document
 from otel_torch._export.json_encoder import JsonEncoder
 from otel_torch._export.ledger import DELIVERED
@@ -29,7 +29,7 @@ _GZIP_CONTAINER = 16 + zlib.MAX_WBITS
 
 
 class TraceFile:
-    """A file being written. It is unbuffered, so a killed process loses nothing and a fork repeats nothing."""
+    """A file being written. Being unbuffered, it loses nothing to a kill and repeats nothing in a fork."""
 
     def __init__(self, folder: Path, stem: str) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -116,18 +116,6 @@ class FileSink(Sink):
             if trace_file := self._open.pop(precious, None):
                 with contextlib.suppress(OSError):
                     trace_file.finish()
-
-
-def append_whole(descriptor: int, content: bytes, offset: int) -> None:
-    """Write at the file's end, `offset`. A full disk leaves no part behind, which would spoil the file."""
-    try:
-        written = 0
-        while written < len(content):
-            written += os.pwrite(descriptor, content[written:], offset + written)
-    except OSError:
-        with contextlib.suppress(OSError):
-            os.ftruncate(descriptor, offset)
-        raise
 
 
 def _announce(folder: Path) -> None:

@@ -44,7 +44,8 @@ class JsonEncoder(Encoder[str]):
             parent = span.parent_id.to_bytes(8, "big").hex() if span.parent_id else ""
             pieces.append(
                 f'{opening}{span.span_id.to_bytes(8, "big").hex()}","parentSpanId":"{parent}",'
-                f'"startTimeUnixNano":"{span.start + offset}","endTimeUnixNano":"{span.end + offset}",{body}}}'
+                f'"startTimeUnixNano":"{span.start + offset}",'
+                f'"endTimeUnixNano":"{span.end + offset}",{body}}}'
             )
         return pieces
 

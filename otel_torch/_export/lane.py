@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 
 from otel_torch._export.backlog import Backlog
 from otel_torch._export.ledger import WAITING, Dropped, Ledger
-from otel_torch._export.sink import Sink, start_thread
+from otel_torch._export.sink import Sink, seconds_until, start_thread
 from otel_torch._faults import report_fault, warn_once
 from otel_torch._finished import Batch
 from otel_torch._pacing import Pacer
@@ -24,6 +24,7 @@ CAPACITY = 60_000
 _HANDFUL = 1024
 # With this many spans queued, resting for the training thread's sake would end in shedding.
 _BEHIND = CAPACITY // 4
+_AFTER_FAULT_S = 1.0
 
 
 class Lane:
@@ -92,18 +93,23 @@ class Lane:
         self._pacer.hurry = awaited or self._backlog.spans > _BEHIND
 
     def _has_work(self) -> bool:
-        asked = self._flushes_asked > self._flushes_done or self._close_by is not None
-        return asked or self._backlog.spans > 0 or self.sink is not self._serving
+        if self._close_by is not None or self.sink is not self._serving:
+            return True
+        return (
+            self._backlog.spans > 0 or self._flushes_asked > self._flushes_done
+        ) and not self._serving.full
 
     def _run(self) -> None:
         pause = None
         while not self._closed:
             with self._changed:
-                if self._changed.wait_for(self._has_work, pause) and pause is None:
+                if not (has_work := self._has_work()):
+                    has_work = self._changed.wait_for(self._has_work, pause)
                     self._pacer.restart()
             try:
-                pause = None
-                self._work()
+                pause = _AFTER_FAULT_S
+                if has_work:
+                    self._work()
                 pause = None if self._closed else self._serving.tend()
             except Exception:
                 report_fault(f"delivering spans to the {self._serving.name} destination")
@@ -142,8 +148,3 @@ class Lane:
                 unsettled -= count
         finally:
             self.ledger.move(unsettled, WAITING, Dropped.FAULT)
-
-
-def seconds_until(deadline: float) -> float:
-    """As a timeout that locks accept, also for a deadline that is past or infinite."""
-    return min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)

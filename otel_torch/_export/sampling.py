@@ -1,5 +1,92 @@
-"""One sampling decision for each trace."""
+"""Asks an SDK sampler once for each trace, so that a step is kept or dropped whole.
+
+Any thread may ask. The sampler sees only what all ranks share, so one that goes by the trace id decides
+alike on all.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+
+from otel_torch._faults import warn_once
+from otel_torch._finished import Batch
+from otel_torch._names import Kind
+from otel_torch._pacing import Pacer
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace.sampling import Sampler
+
+_REMEMBERED_TRACES = 8192
 
 
 class TraceSampler:
-    pass
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+        self._decisions: OrderedDict[int, bool] = OrderedDict()
+
+    def keeps(self, trace_id: int, parent_sampled: bool | None, name: str = Kind.STEP) -> bool:
+        if (decision := self._decisions.get(trace_id)) is None:
+            parent = Context() if parent_sampled is None else parent_context(trace_id, 1, parent_sampled)
+            result = self._sampler.should_sample(parent, trace_id, name, trace.SpanKind.INTERNAL, {}, ())
+            decision = self._decisions.setdefault(trace_id, result.decision.is_sampled())
+            if len(self._decisions) > _REMEMBERED_TRACES:
+                self._decisions.popitem(last=False)
+        return decision
+
+    def kept(self, batches: Sequence[Batch], pacer: Pacer) -> list[Batch]:
+        kept = []
+        for batch in batches:
+            name = batch.spans[-1].site.name if batch.step is None else Kind.STEP
+            if self.keeps(batch.trace_id, None, name):
+                kept.append(batch)
+            pacer.breathe()
+        return kept
+
+
+def parent_context(trace_id: int, span_id: int, sampled: bool) -> Context:
+    parent = trace.SpanContext(trace_id, span_id, is_remote=False, trace_flags=trace.TraceFlags(sampled))
+    return trace.set_span_in_context(trace.NonRecordingSpan(parent), Context())
+
+
+def sampler_from_environment() -> TraceSampler | None:
+    if not (name := os.environ.get("OTEL_TRACES_SAMPLER", "").strip()):
+        return None
+    from importlib.metadata import entry_points
+
+    from opentelemetry.sdk.trace import sampling
+
+    argument = os.environ.get("OTEL_TRACES_SAMPLER_ARG", "").strip()
+    base = name.lower().removeprefix("parentbased_")
+    sampler: Sampler
+    if base == "traceidratio":
+        sampler = sampling.TraceIdRatioBased(_ratio(argument))
+    elif base in ("always_on", "always_off"):
+        sampler = sampling.ALWAYS_ON if base == "always_on" else sampling.ALWAYS_OFF
+    else:
+        try:
+            (entry,) = entry_points(group="opentelemetry_traces_sampler", name=name)
+            return TraceSampler(entry.load()(argument or None))
+        except Exception:
+            warn_once(
+                "OTEL_TRACES_SAMPLER accepts always_on, always_off or traceidratio, each also after "
+                "parentbased_, or an installed sampler that loads, not %r; ignoring it",
+                name,
+            )
+            return None
+    return TraceSampler(sampler if base == name.lower() else sampling.ParentBased(sampler))
+
+
+def _ratio(argument: str) -> float:
+    try:
+        if 0 <= (ratio := float(argument or 1)) <= 1:
+            return ratio
+    except ValueError:
+        pass
+    warn_once("OTEL_TRACES_SAMPLER_ARG accepts a number from 0 to 1, not %r; ignoring it", argument)
+    return 1

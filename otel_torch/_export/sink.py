@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -22,6 +23,11 @@ Fate = tuple[int, str]
 class Sink(ABC):
     name: str
     sampler: TraceSampler | None = None  # None keeps every trace
+
+    @property
+    def full(self) -> bool:
+        """While true, batches stay in the backlog. A full sink must ask to be tended."""
+        return False
 
     @abstractmethod
     def write(self, batches: Sequence[Batch], pacer: Pacer) -> Iterator[Fate]:
@@ -60,3 +66,8 @@ def start_thread(name: str, work: Callable[[], None]) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def seconds_until(deadline: float) -> float:
+    """As a timeout that locks accept, also for a deadline that is past or infinite."""
+    return min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)

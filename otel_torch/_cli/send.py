@@ -1,0 +1,135 @@
+"""`otel-torch send`: sends saved or spooled traces to a backend."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+from otel_torch._analysis.files import CutShort, SourceError, find_files
+from otel_torch._cli.flags import add_setting_flags, flag_variables
+from otel_torch._export.client import Client, Setback
+from otel_torch._export.disk import SPOOL_FOLDER
+from otel_torch._export.endpoint import resolve_endpoint, standard_endpoint
+from otel_torch._export.ledger import DELIVERED, Dropped
+from otel_torch._export.saved import Saved, from_spool_file, from_trace_file, is_spool
+from otel_torch._settings import settings_from
+
+# How long one request is retried. A backend that has never answered is more likely a mistyped address.
+_PATIENCE_S, _FIRST_CONTACT_S = 60.0, 1.0
+_PROBLEMS_SHOWN = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source", type=Path, metavar="SOURCE", help="a trace file, a spool file or a directory"
+    )
+    add_setting_flags(parser, "endpoint", "protocol", "headers")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    os.environ.update(flag_variables(arguments))
+    settings = settings_from({})
+    if not (settings.endpoint or standard_endpoint()):
+        _say("give --endpoint, such as localhost:4318, or set OTEL_EXPORTER_OTLP_ENDPOINT")
+        return 2
+    try:
+        paths = _files_in(arguments.source.expanduser())
+    except SourceError as error:
+        _say(str(error))
+        return 1
+    client = Client(resolve_endpoint(settings))
+    try:
+        return _Sending(client).send_all(paths)
+    finally:
+        client.close()
+
+
+def _say(message: str) -> None:
+    print(f"otel-torch send: {message}", file=sys.stderr)
+
+
+def _files_in(source: Path) -> list[Path]:
+    paths = find_files(source)
+    folders = {path.parent for path in paths}
+    spooled = sorted(filter(is_spool, source.rglob("*"))) if source.is_dir() else []
+    repeated = {
+        path.parent for path in spooled if path.parent.name == SPOOL_FOLDER and path.parents[1] in folders
+    }
+    for folder in sorted(repeated):
+        _say(f"passing over {folder}, whose spans are in the run's files too; name it to send only those")
+    paths += [path for path in spooled if path.parent not in repeated]
+    if not paths:
+        raise SourceError(source, "no trace files (*.jsonl, *.json, gzipped or not) and no spool files")
+    return paths
+
+
+class _GaveUp(Exception):
+    pass
+
+
+class _Sending:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._places: Counter[str] = Counter()
+        self._said: set[str] = set()
+        self._unreadable = 0
+        self._answered = False
+        self._began = 0.0
+
+    def send_all(self, paths: list[Path]) -> int:
+        finished = True
+        try:
+            for path in paths:
+                if is_spool(path):
+                    requests = from_spool_file(path, self._on_problem)
+                else:
+                    requests = from_trace_file(path, self._client.request_size, self._on_problem)
+                for saved in requests:
+                    self._send(saved)
+        except _GaveUp as error:
+            _say(f"cannot deliver to {self._client.endpoint.url} ({error}); stopped at {path}")
+            finished = False
+        sent = self._places[DELIVERED]
+        rejected = self._places.total() - sent
+        clauses = [f"Sent {sent} span{'' if sent == 1 else 's'} to {self._client.endpoint.url}"]
+        if rejected:
+            clauses.append(f"it rejected {rejected}")
+        if self._unreadable:
+            clauses.append(f"{self._unreadable} of the lines or files could not be read")
+        print(f"{'; '.join(clauses)}.")
+        return 0 if finished and not rejected and not self._unreadable else 1
+
+    def _send(self, saved: Saved) -> None:
+        self._began = time.monotonic()
+        outcome = self._client.deliver(saved.request, saved.spans, self._wait)
+        assert outcome is not None  # `_wait` raises to give up
+        self._answered = True
+        # Wrong credentials or a wrong path would fail every request alike.
+        if outcome.places[Dropped.REFUSED] == saved.spans and not self._places[DELIVERED]:
+            raise _GaveUp(outcome.problems[Dropped.REFUSED])
+        for place, problem in outcome.problems.items():
+            if place not in self._said:
+                self._said.add(place)
+                _say(f"{self._client.endpoint.url} says: {problem}")
+        self._places += outcome.places
+        if not outcome.places[Dropped.REFUSED]:
+            saved.mark_sent()
+
+    def _wait(self, setback: Setback) -> bool:
+        self._answered |= setback.answered
+        if time.monotonic() - self._began > (_PATIENCE_S if self._answered else _FIRST_CONTACT_S):
+            raise _GaveUp(setback.problem)
+        if (pause := max(setback.least_s, setback.backoff_s)) > 2:
+            _say(f"trying again in {pause:.0f} s ({setback.problem})")
+        time.sleep(pause)
+        return True
+
+    def _on_problem(self, problem: SourceError) -> None:
+        """A writer that was killed, or is still at work, leaves a last line cut short. That is no failure."""
+        self._unreadable += not isinstance(problem, CutShort)
+        if self._unreadable <= _PROBLEMS_SHOWN:
+            _say(str(problem))

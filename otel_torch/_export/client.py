@@ -1,0 +1,125 @@
+"""Sends one request to its end, as OTLP prescribes: retrying, splitting, and counting what was refused.
+
+A client belongs to one thread. Training, `send` and `doctor` differ only in how long they wait.
+"""
+
+from __future__ import annotations
+
+import random
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from otel_torch._export.endpoint import GRPC, Endpoint
+from otel_torch._export.ledger import DELIVERED, Dropped
+from otel_torch._export.transport import Reply, Transport, Verdict
+
+# Well under the 4 MiB at which gRPC servers stop, and the 1 MiB of nginx, even when a batch doubles it.
+_REQUEST_SIZE = 256_000
+_FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.25, 8.0
+# A server that asks for more than this is asked again anyway.
+_LONGEST_RETRY_AFTER_S = 300.0
+_LONGEST_DETAIL = 300
+
+
+@dataclass(frozen=True)
+class Setback:
+    """A try that failed and may be repeated."""
+
+    problem: str
+    answered: bool
+    least_s: float  # the wait that the server asked for
+    backoff_s: float  # our own wait, with jitter
+
+
+@dataclass
+class Outcome:
+    places: Counter[str] = field(default_factory=Counter)  # spans by their place in the ledger
+    problems: dict[str, str] = field(default_factory=dict)  # what the server said, by place
+
+
+class Client:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.request_size = _REQUEST_SIZE  # to aim at; it shrinks if the server's limit is lower
+        self.transport: Transport | None = None
+        self._random = random.Random()  # the global one is the script's
+
+    def deliver(self, request: bytes, spans: int, wait: Callable[[Setback], bool]) -> Outcome | None:
+        """`wait` pauses before each retry, or returns False to give up, which makes this return None."""
+        outcome = Outcome()
+        parts = [(request, spans)]
+        while parts:
+            request, spans = parts.pop()
+            if (reply := self._post_until_answered(request, wait)) is None:
+                return None
+            if reply.verdict is Verdict.TOO_LARGE and spans > 1:
+                self.request_size = min(self.request_size, len(request) // 2)
+                parts += reversed(_halves(request))
+                continue
+            if reply.verdict is Verdict.ACCEPTED:
+                lost = min(reply.rejected, spans)
+                place = Dropped.PARTIAL_SUCCESS if lost else DELIVERED
+            else:
+                lost = spans
+                place = Dropped.TOO_LARGE if reply.verdict is Verdict.TOO_LARGE else Dropped.REFUSED
+            outcome.places[DELIVERED] += spans - lost
+            outcome.places[place] += lost
+            if lost or reply.detail:
+                outcome.problems[place] = self._problem(reply)
+        return outcome
+
+    def close(self) -> None:
+        if self.transport:
+            self.transport.close()
+
+    def _post_until_answered(self, request: bytes, wait: Callable[[Setback], bool]) -> Reply | None:
+        self.transport = self.transport or _new_transport(self.endpoint)
+        backoff = _FIRST_BACKOFF_S
+        while (reply := self.transport.post(request)).verdict in (Verdict.BUSY, Verdict.UNREACHABLE):
+            # Ranks fail together, and must not all come back together.
+            least = min(reply.retry_after, _LONGEST_RETRY_AFTER_S) * self._random.uniform(1, 1.2)
+            jittered = backoff * self._random.uniform(0.5, 1.5)
+            if not wait(Setback(self._problem(reply), reply.verdict is Verdict.BUSY, least, jittered)):
+                return None
+            backoff = min(2 * backoff, _LONGEST_BACKOFF_S)
+        return reply
+
+    def _problem(self, reply: Reply) -> str:
+        detail = " ".join(self.endpoint.redacted(reply.detail).split())[:_LONGEST_DETAIL]
+        detail = "".join(filter(str.isprintable, detail)) or "no reason given"
+        wrong_port = (
+            self.endpoint.port_hint() if reply.verdict in (Verdict.UNREACHABLE, Verdict.REFUSED) else ""
+        )
+        advice = wrong_port or reply.advice
+        return f"{detail}; {advice}" if advice else detail
+
+
+def _new_transport(endpoint: Endpoint) -> Transport:
+    if endpoint.protocol == GRPC:
+        from otel_torch._export.grpc_transport import GrpcTransport
+
+        return GrpcTransport(endpoint)
+    from otel_torch._export.http_transport import HttpTransport
+
+    return HttpTransport(endpoint)
+
+
+def _halves(request: bytes) -> list[tuple[bytes, int]]:
+    """Two requests, each with its number of spans."""
+    from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
+
+    halves = []
+    for first in (True, False):
+        data = TracesData.FromString(request)
+        scopes = [scope for resource in data.resource_spans for scope in resource.scope_spans]
+        before_cut = sum(len(scope.spans) for scope in scopes) // 2
+        for scope in scopes:
+            cut = min(before_cut, len(scope.spans))
+            before_cut -= cut
+            del scope.spans[slice(cut, None) if first else slice(cut)]
+        used = [part for part in data.resource_spans if any(scope.spans for scope in part.scope_spans)]
+        halves.append(
+            (TracesData(resource_spans=used).SerializeToString(), sum(len(s.spans) for s in scopes))
+        )
+    return halves

@@ -1,0 +1,129 @@
+"""Chooses the destinations. Each kind's module, and the SDK, is imported only if it is chosen."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from opentelemetry import trace
+
+from otel_torch._export.disk import DEFAULT_DIRECTORY
+from otel_torch._export.endpoint import GRPC, HTTP, resolve_endpoint, standard_endpoint
+from otel_torch._export.ledger import Ledger
+from otel_torch._export.limits import Limits
+from otel_torch._export.sampling import sampler_from_environment
+from otel_torch._export.sink import Sink
+from otel_torch._faults import warn_once
+from otel_torch._settings import Settings
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import SpanExporter
+
+_OTLP_EXPORTERS = {"otlp": None, "otlp_proto_http": HTTP, "otlp_proto_grpc": GRPC}
+
+
+class Destinations:
+    """`chosen` holds a sink and its ledger for each. Nothing is opened until spans come."""
+
+    def __init__(self, settings: Settings) -> None:
+        if settings.tracer_provider is not None and not _is_sdk(settings.tracer_provider):
+            given = type(settings.tracer_provider).__name__
+            raise TypeError(f"tracer_provider accepts an opentelemetry.sdk.trace.TracerProvider, not {given}")
+        self.chosen: list[tuple[Sink, Ledger]] = []
+        self._settings = settings
+        self._directory = settings.directory or Path(DEFAULT_DIRECTORY).absolute()
+        self._limits = Limits.from_environment()
+        self._sampler = sampler_from_environment()
+        self._provisional = False
+        if settings.endpoint:
+            self._add_otlp()
+        if settings.directory:
+            self._add_files()
+        if settings.exporter is not None:
+            self._add_exporter(settings.exporter, owned=False)
+        if settings.tracer_provider is not None:
+            self.chosen.append((self._provider_sink(settings.tracer_provider), Ledger()))
+        if not self.chosen:
+            self._add_default()
+
+    def late_provider(self) -> Sink | None:
+        """Gives, once, the sink that replaces the first default when the application sets its provider."""
+        if self._provisional and _is_sdk(provider := trace.get_tracer_provider()):
+            self._provisional = False
+            return self._provider_sink(provider)  # type: ignore[arg-type]
+        return None
+
+    def _add_default(self) -> None:
+        listed = os.environ.get("OTEL_TRACES_EXPORTER", "").split(",")
+        names = list(dict.fromkeys(name.strip() for name in listed if name.strip()))
+        if "none" in map(str.lower, names):
+            return
+        self._provisional = True
+        if provider := self.late_provider():
+            self.chosen.append((provider, Ledger()))
+            return
+        if otlp := [name for name in map(str.lower, names) if name in _OTLP_EXPORTERS]:
+            self._add_otlp(_OTLP_EXPORTERS[otlp[0]])
+        for name in names:
+            if name.lower() not in _OTLP_EXPORTERS and (exporter := _load_exporter(name)):
+                self._add_exporter(exporter, owned=True)
+        if not self.chosen:
+            self._add_otlp() if standard_endpoint() else self._add_files()
+
+    def _add_otlp(self, protocol: str | None = None) -> None:
+        from otel_torch._export.otlp import OtlpSink
+
+        endpoint, max_disk = resolve_endpoint(self._settings, protocol), self._settings.max_disk
+        self._add(lambda ledger: OtlpSink(endpoint, self._directory, max_disk, self._limits, ledger))
+
+    def _add_files(self) -> None:
+        from otel_torch._export.files import FileSink
+
+        announce = self._settings.directory is None
+        self._add(lambda _: FileSink(self._directory, self._settings.max_disk, self._limits, announce))
+
+    def _add_exporter(self, exporter: SpanExporter, owned: bool) -> None:
+        from otel_torch._export.exporter import ExporterSink
+
+        self._add(lambda _: ExporterSink(exporter, self._limits, owned))
+
+    def _add(self, make: Callable[[Ledger], Sink]) -> None:
+        ledger = Ledger()
+        sink = make(ledger)
+        sink.sampler = self._sampler
+        if alike := sum(type(other) is type(sink) for other, _ in self.chosen):
+            sink.name = f"{sink.name}{alike + 1}"
+        self.chosen.append((sink, ledger))
+
+    def _provider_sink(self, provider: TracerProvider) -> Sink:
+        from otel_torch._export.provider import ProviderSink
+
+        return ProviderSink(provider, bool(self._settings.service_name) or self._settings.service_per_rank)
+
+
+def _is_sdk(provider: object) -> bool:
+    """An application that has made one has imported the SDK."""
+    sdk_class = getattr(sys.modules.get("opentelemetry.sdk.trace"), "TracerProvider", None)
+    return sdk_class is not None and isinstance(provider, sdk_class)
+
+
+def _load_exporter(name: str) -> SpanExporter | None:
+    from importlib.metadata import entry_points
+
+    installed = entry_points(group="opentelemetry_traces_exporter")
+    if name not in installed.names:
+        accepted = ", ".join(sorted({"none", "otlp", *installed.names}))
+        warn_once("OTEL_TRACES_EXPORTER accepts %s, not %r; ignoring it", accepted, name)
+        return None
+    try:
+        exporter: SpanExporter = installed[name].load()()
+    except Exception as error:
+        warn_once(
+            "the exporter %r in OTEL_TRACES_EXPORTER raised %s; ignoring it", name, type(error).__name__
+        )
+        return None
+    return exporter

@@ -1,0 +1,153 @@
+"""Spans as OTLP protobuf, written directly: building messages costs several times as much.
+
+Field numbers are those of opentelemetry/proto/trace/v1/trace.proto and common/v1/common.proto.
+"""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Sequence
+
+from opentelemetry.trace import StatusCode
+
+from otel_torch import _names
+from otel_torch._export.encoding import Encoder, Layout
+from otel_torch._export.limits import Bounded, Limits
+from otel_torch._finished import Attributes, Batch, Site, SpanData, Value
+from otel_torch._version import __version__
+
+_UNSET = StatusCode.UNSET
+_SPAN_ATTRIBUTES = 9
+# Each value follows its tag. Ids are big-endian bytes, and times little-endian numbers.
+_root_ids = struct.Struct(">20sQ").pack
+_child_ids = struct.Struct(">20sQHQ").pack
+_PARENT_TAG = 0x2208
+_times = struct.Struct("<BQBQ").pack
+_START_TAG, _END_TAG = 0x39, 0x41
+_ONE_BYTE = [bytes([number]) for number in range(0x80)]
+_two_bytes, _three_bytes, _four_bytes = (struct.Struct(f"{count}B").pack for count in (2, 3, 4))
+
+
+class ProtobufEncoder(Encoder[bytes]):
+    def __init__(self, limits: Limits) -> None:
+        super().__init__(limits, b"")
+
+    def _spans(
+        self, spans: Sequence[SpanData], batch: Batch, layout: Layout[bytes], shared: bytes
+    ) -> list[bytes]:
+        opening = b"\x0a\x10%b\x12\x08" % batch.trace_id.to_bytes(16, "big")
+        offset, sites, host_clock, join = batch.wall_offset, layout.sites, self._host_clock, b"".join
+        pieces = []
+        for span in spans:
+            if span.parent_id:
+                ids = _child_ids(opening, span.span_id, _PARENT_TAG, span.parent_id)
+            else:
+                ids = _root_ids(opening, span.span_id)
+            times = _times(_START_TAG, span.start + offset, _END_TAG, span.end + offset)
+            site, keys, room = sites.get(span.site) or self._new_site(span.site, layout)
+            rest = host_clock if span.stream is None else self._device_clock(span, span.stream)
+            if own := span.attributes:
+                if len(own) <= room and keys.isdisjoint(own):
+                    rest += self._attributes(own)
+                else:
+                    site = None
+            if site is None or span.events or span.links or span.status is not _UNSET:
+                body = ids + times + self._general(span, batch)
+            else:
+                body = join((ids, times, site, shared, rest))
+            pieces.append(_span_header(len(body)) + body)
+        return pieces
+
+    def _general(self, span: SpanData, batch: Batch) -> bytes:
+        limited = self._limits.apply(span, batch)
+        fields = [_name_and_kind(span.site), _bounded(_SPAN_ATTRIBUTES, limited.attributes)]
+        for name, time, attributes in limited.events:
+            event = struct.pack("<BQ", 0x09, time) + _field(2, name.encode()) + _bounded(3, attributes)
+            fields.append(_field(11, event))
+        fields.append(_count(12, limited.dropped_events))
+        for trace_id, span_id, attributes in limited.links:
+            ids = _field(1, trace_id.to_bytes(16, "big")) + _field(2, span_id.to_bytes(8, "big"))
+            fields.append(_field(13, ids + _bounded(4, attributes)))
+        fields.append(_count(14, limited.dropped_links))
+        if span.status is not _UNSET:
+            message = span.status_message if span.status is StatusCode.ERROR else ""
+            fields.append(_field(15, _field(2, message.encode()) + _count(3, span.status.value)))
+        return b"".join(fields)
+
+    def _attribute(self, key: str, value: Value) -> bytes:
+        return _pair(_SPAN_ATTRIBUTES, key, value)
+
+    def _integer(self, key: str, value: int) -> bytes:
+        number = _varint(value)
+        return _integer_header(key, len(number)) + number
+
+    def _encode_site(self, site: Site, attributes: bytes) -> bytes:
+        return _name_and_kind(site) + attributes
+
+    def _encode_resource(self, attributes: Attributes) -> bytes:
+        return _field(1, _bounded(1, Bounded(attributes, 0)))
+
+    def _wrap(self, resource: bytes, pieces: list[bytes]) -> bytes:
+        scope = _field(1, _field(1, _names.SCOPE.encode()) + _field(2, __version__.encode()))
+        return _field(1, resource + _field(2, b"".join([scope, *pieces])))
+
+
+def _varint(number: int) -> bytes:
+    if 0 <= number < 1 << 28:
+        if number < 1 << 7:
+            return _ONE_BYTE[number]
+        if number < 1 << 14:
+            return _two_bytes(number & 0x7F | 0x80, number >> 7)
+        if number < 1 << 21:
+            return _three_bytes(number & 0x7F | 0x80, number >> 7 & 0x7F | 0x80, number >> 14)
+        return _four_bytes(
+            number & 0x7F | 0x80, number >> 7 & 0x7F | 0x80, number >> 14 & 0x7F | 0x80, number >> 21
+        )
+    number &= (1 << 64) - 1  # a negative number is sent as its two's complement
+    return bytes([number >> shift & 0x7F | 0x80 for shift in (0, 7, 14, 21)]) + _varint(number >> 28)
+
+
+def _field(number: int, content: bytes) -> bytes:
+    return _ONE_BYTE[number << 3 | 2] + _varint(len(content)) + content
+
+
+def _count(number: int, count: int) -> bytes:
+    return _ONE_BYTE[number << 3] + _varint(count) if count else b""
+
+
+@functools.lru_cache(maxsize=1024)
+def _span_header(length: int) -> bytes:
+    return b"\x12" + _varint(length)
+
+
+@functools.lru_cache(maxsize=1024)
+def _integer_header(key: str, length: int) -> bytes:
+    """All of an integer attribute but its last `length` bytes, which are the number."""
+    return _pair(_SPAN_ATTRIBUTES, key, 1 << 7 * (length - 1))[:-length]
+
+
+def _name_and_kind(site: Site) -> bytes:
+    return _field(5, site.name.encode()) + _count(6, site.span_kind.value + 1)
+
+
+def _bounded(number: int, bounded: Bounded) -> bytes:
+    """In every message, the count of dropped attributes is the field after the attributes."""
+    pairs = [_pair(number, key, value) for key, value in bounded.attributes.items()]
+    return b"".join(pairs) + _count(number + 1, bounded.dropped)
+
+
+def _pair(number: int, key: str, value: Value) -> bytes:
+    return _field(number, _field(1, key.encode()) + _field(2, _value(value)))
+
+
+def _value(value: Value) -> bytes:
+    if isinstance(value, str):
+        return _field(1, value.encode())
+    if isinstance(value, bool):
+        return b"\x10\x01" if value else b"\x10\x00"
+    if isinstance(value, int):
+        return b"\x18" + _varint(value)
+    if isinstance(value, float):
+        return struct.pack("<Bd", 0x21, value)
+    return _field(5, b"".join([_field(1, _value(item)) for item in value]))

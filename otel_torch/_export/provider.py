@@ -1,0 +1,102 @@
+"""The application's own `TracerProvider` as a destination. Only its lane's thread calls into it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.sdk.resources import SERVICE_NAME, Resource
+from opentelemetry.sdk.trace import Tracer, TracerProvider
+from opentelemetry.sdk.trace.id_generator import IdGenerator
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON
+
+from otel_torch import _names
+from otel_torch._export.ledger import DELIVERED, Dropped
+from otel_torch._export.sampling import TraceSampler, parent_context
+from otel_torch._export.sdk_spans import link_to, status_of
+from otel_torch._export.sink import Fate, Sink
+from otel_torch._faults import warn_once
+from otel_torch._finished import Batch, Source, SpanData, all_attributes
+from otel_torch._pacing import Pacer
+from otel_torch._version import __version__
+
+# A batch processor holds 2,048 spans by default and drops the oldest unseen. After this many of ours we wait
+# until it has exported them, which leaves the application's own spans half of it.
+_BURST = 1024
+
+
+class _GivenIds(IdGenerator):
+    trace_id = span_id = 0
+
+    def generate_trace_id(self) -> int:
+        return self.trace_id
+
+    def generate_span_id(self) -> int:
+        return self.span_id
+
+
+class ProviderSink(Sink):
+    name = "provider"
+
+    def __init__(self, provider: TracerProvider, names_service: bool) -> None:
+        self.sampler = TraceSampler(provider.sampler)
+        self._provider = provider
+        self._names_service = names_service
+        self._ids = _GivenIds()
+        self._unflushed = 0
+
+    def write(self, batches: Sequence[Batch], pacer: Pacer) -> Iterator[Fate]:
+        tracers = {source: self._tracer(source) for source in {batch.source for batch in batches}}
+        for batch in batches:
+            failed = 0
+            for span in batch.spans:
+                try:
+                    self._replay(tracers[batch.source], span, batch)
+                except Exception as error:
+                    failed += 1
+                    warn_once("a processor of the tracer provider raised %s", type(error).__name__)
+                self._unflushed += 1
+                if self._unflushed >= _BURST:
+                    self.flush()
+                pacer.breathe()
+            yield len(batch.spans) - failed, DELIVERED
+            yield failed, Dropped.EXPORT_FAILED
+
+    def flush(self) -> None:
+        if self._unflushed:
+            self._unflushed = 0
+            try:
+                self._provider.force_flush()
+            except Exception as error:
+                warn_once("flushing the tracer provider raised %s", type(error).__name__)
+
+    def _tracer(self, source: Source) -> trace.Tracer:
+        """No call chooses a span's ids, so a copy of the provider's tracer is given our generator."""
+        tracer = copy.copy(self._provider.get_tracer(_names.SCOPE, __version__))
+        if isinstance(tracer, Tracer):
+            tracer.id_generator = self._ids
+            tracer.sampler = ALWAYS_ON  # the provider's own has already decided, for the whole trace
+            if self._names_service:
+                tracer.resource = tracer.resource.merge(
+                    Resource({SERVICE_NAME: source.resource[SERVICE_NAME]})
+                )
+        return tracer
+
+    def _replay(self, tracer: trace.Tracer, span: SpanData, batch: Batch) -> None:
+        self._ids.trace_id, self._ids.span_id = batch.trace_id, span.span_id
+        started = tracer.start_span(
+            span.site.name,
+            parent_context(batch.trace_id, span.parent_id, True) if span.parent_id else Context(),
+            span.site.span_kind,
+            # Over its limit the SDK drops the first attributes, and analysis needs ours.
+            dict(reversed(all_attributes(span, batch).items())),
+            [link_to(link.trace_id, link.span_id, link.attributes) for link in span.links],
+            span.start + batch.wall_offset,
+        )
+        for event in span.events:
+            started.add_event(event.name, event.attributes, event.time + batch.wall_offset)
+        if span.status is not trace.StatusCode.UNSET:
+            started.set_status(status_of(span))
+        started.end(span.end + batch.wall_offset)

@@ -1,0 +1,91 @@
+"""Turns saved trace files and spool files back into OTLP requests, for `otel-torch send`."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from google.protobuf.json_format import ParseDict, ParseError
+from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
+
+from otel_torch._analysis.files import OnProblem, SourceError, numbered_documents
+from otel_torch._analysis.formats import SHAPE_ERRORS, shape_problem
+from otel_torch._export.spool_format import OWNED, RELEASED, DamagedSpool, mark_sent, read_records
+
+_ID_SIZES = {"traceId": 16, "spanId": 8, "parentSpanId": 8}
+
+
+class Saved(NamedTuple):
+    request: bytes
+    spans: int
+    mark_sent: Callable[[], None] = lambda: None
+
+
+def is_spool(path: Path) -> bool:
+    return path.suffix in (OWNED, RELEASED)
+
+
+def from_trace_file(path: Path, size: int, on_problem: OnProblem) -> Iterator[Saved]:
+    """Lines are joined into requests of about `size` bytes, since a slow job writes many short ones."""
+    request, spans = b"", 0
+    for line, document in numbered_documents(path, on_problem):
+        try:
+            data = _message(document)
+        except (ParseError, RecursionError) as error:
+            on_problem(SourceError(path, f"not OTLP: {str(error)[-200:]}", line))
+        except SHAPE_ERRORS as error:
+            on_problem(SourceError(path, shape_problem(error), line))
+        else:
+            request += data.SerializeToString()
+            spans += sum(len(scope.spans) for part in data.resource_spans for scope in part.scope_spans)
+        if spans and len(request) >= size:
+            yield Saved(request, spans)
+            request, spans = b"", 0
+    if spans:
+        yield Saved(request, spans)
+
+
+def from_spool_file(path: Path, on_problem: OnProblem) -> Iterator[Saved]:
+    try:
+        for record in read_records(path):
+            if record.request is not None:
+                yield Saved(
+                    record.request, record.spans, functools.partial(_try_to_mark, path, record.offset)
+                )
+        # A file that is still owned may yet be appended to.
+        if path.suffix == RELEASED and all(record.request is None for record in read_records(path)):
+            with contextlib.suppress(OSError):
+                path.unlink()
+    except FileNotFoundError:
+        pass  # a running job has taken it
+    except (OSError, DamagedSpool) as error:
+        on_problem(SourceError(path, getattr(error, "strerror", None) or str(error)))
+
+
+def _try_to_mark(path: Path, offset: int) -> None:
+    """A spool on a read-only disk can still be sent."""
+    with contextlib.suppress(OSError):
+        mark_sent(path, offset)
+
+
+def _message(document: dict[str, Any]) -> TracesData:
+    """OTLP's JSON has ids in hex, where protobuf's parser wants base64."""
+    for part in document["resourceSpans"]:
+        for scope in part["scopeSpans"]:
+            for span in scope["spans"]:
+                for holder in (span, *(span.get("links") or ())):
+                    for key, size in _ID_SIZES.items():
+                        if text := holder.get(key):
+                            holder[key] = _base64_id(key, text, size)
+    return ParseDict(document, TracesData(), ignore_unknown_fields=True)
+
+
+def _base64_id(key: str, text: str, size: int) -> str:
+    with contextlib.suppress(ValueError):
+        if len(raw := bytes.fromhex(text)) == size:
+            return base64.b64encode(raw).decode()
+    raise ValueError(f"{key} {text[:40]!r} is not {size} bytes in hex")
