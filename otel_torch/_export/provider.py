@@ -25,6 +25,7 @@ from otel_torch._version import __version__
 # A batch processor holds 2,048 spans by default and drops the oldest unseen. After this many of ours we wait
 # until it has exported them, which leaves the application's own spans half of it.
 _BURST = 1024
+_ESSENTIAL = (_names.RANK, _names.NODE_ID, _names.STEP, _names.KIND, _names.CLOCK)
 
 
 class _GivenIds(IdGenerator):
@@ -86,15 +87,18 @@ class ProviderSink(Sink):
 
     def _replay(self, tracer: trace.Tracer, span: SpanData, batch: Batch) -> None:
         self._ids.trace_id, self._ids.span_id = batch.trace_id, span.span_id
+        attributes = all_attributes(span, batch)
         started = tracer.start_span(
             span.site.name,
             parent_context(batch.trace_id, span.parent_id, True) if span.parent_id else Context(),
             span.site.span_kind,
-            # Over its limit the SDK drops the first attributes, and analysis needs ours.
-            dict(reversed(all_attributes(span, batch).items())),
+            attributes,
             [link_to(link.trace_id, link.span_id, link.attributes) for link in span.links],
             span.start + batch.wall_offset,
         )
+        if getattr(started, "dropped_attributes", 0):
+            # Over the limit, older SDKs drop the first attributes, which are those that analysis needs.
+            started.set_attributes({key: attributes[key] for key in _ESSENTIAL if key in attributes})
         for event in span.events:
             started.add_event(event.name, event.attributes, event.time + batch.wall_offset)
         if span.status is not trace.StatusCode.UNSET:
