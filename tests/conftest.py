@@ -6,6 +6,8 @@ from hypothesis import settings
 from tests.support.processes import Jobs
 from tests.support.traces import read_directory
 
+pytest_plugins = ["tests.support.jaeger", "tests.support.browser"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 

@@ -1,0 +1,42 @@
+"""Tracing for a process that did not ask for it, under `otel-torch run` or `opentelemetry-instrument`.
+
+Hooks go in when the process has imported torch, and tracing starts with its first span. So a launcher, which
+imports torch but never trains, gets no thread and leaves no trace.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from otel_torch import _hooks, _runtime
+from otel_torch._faults import report_fault
+from otel_torch._imports import when_imported
+from otel_torch._settings import hook_settings_from, sdk_disabled, settings_from
+
+_cancel: Callable[[], None] | None = None
+
+
+def begin() -> None:
+    global _cancel
+    try:
+        if _cancel is None and not sdk_disabled():
+            if not _runtime.is_configured():
+                _runtime.start_when_needed(settings_from({}))
+            _cancel = when_imported("torch", lambda _: _install())
+    except Exception:
+        report_fault("starting")
+
+
+def end() -> None:
+    global _cancel
+    if _cancel is not None:
+        _cancel()
+        _cancel = None
+    _hooks.uninstall()
+
+
+def _install() -> None:
+    try:
+        _hooks.install(hook_settings_from({}))
+    except Exception:
+        report_fault("adding hooks")

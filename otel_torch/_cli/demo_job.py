@@ -1,0 +1,72 @@
+"""The demo's training script. It knows nothing of tracing."""
+
+from __future__ import annotations
+
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+RANKS, SLOW_RANK = 2, 1
+VOCABULARY, WIDTH, LENGTH, BATCH = 64, 128, 32, 16
+SLOW_READ_S = 0.002
+
+
+class Counting(Dataset[tuple[Tensor, Tensor]]):
+    """Sequences that count up in steps of one to four. The task is to give the next token."""
+
+    def __init__(self, size: int, read_time: float) -> None:
+        self.size = size
+        self.read_time = read_time
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        if self.read_time:
+            time.sleep(self.read_time)
+        tokens = (index // 4 + torch.arange(LENGTH + 1) * (1 + index % 4)) % VOCABULARY
+        return tokens[:-1], tokens[1:]
+
+
+class TinyTransformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(VOCABULARY, WIDTH)
+        self.positions = nn.Parameter(torch.randn(LENGTH, WIDTH) * 0.1)
+        layer = nn.TransformerEncoderLayer(WIDTH, 4, 2 * WIDTH, dropout=0.0, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, num_layers=2)
+        self.head = nn.Linear(WIDTH, VOCABULARY)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        mask = nn.Transformer.generate_square_subsequent_mask(LENGTH)
+        logits: Tensor = self.head(
+            self.encoder(self.embedding(tokens) + self.positions, mask, is_causal=True)
+        )
+        return logits
+
+
+def train(rank: int, meeting_place: str, steps: int) -> None:
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    dist.init_process_group("gloo", init_method=f"file://{meeting_place}/store", rank=rank, world_size=RANKS)
+    model = nn.parallel.DistributedDataParallel(TinyTransformer())
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    criterion = nn.CrossEntropyLoss()
+    data = Counting(steps * BATCH * RANKS, SLOW_READ_S if rank == SLOW_RANK else 0.0)
+
+    for step, (tokens, targets) in enumerate(DataLoader(data, BATCH, sampler=DistributedSampler(data))):
+        loss = criterion(model(tokens).flatten(0, 1), targets.flatten())
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if rank == 0 and (step % 10 == 0 or step == steps - 1):
+            print(f"step {step:3}  loss {loss.item():.3f}", flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(train, (sys.argv[1], int(sys.argv[2])), RANKS)  # type: ignore[attr-defined]

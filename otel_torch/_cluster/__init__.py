@@ -1,0 +1,1 @@
+"""Who this process is in its job: rank, node, run and attempt."""

@@ -1,0 +1,22 @@
+"""Tells real execution from torch tracing a program, which runs the same Python."""
+
+from __future__ import annotations
+
+import torch
+
+_is_compiling = torch.compiler.is_compiling
+_is_jit_tracing = torch._C._is_tracing
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_graph_task = torch._C._current_graph_task_id
+_TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
+
+
+def is_tracing() -> bool:
+    """Under `torch.compile`'s front or back end, `torch.export`, `jit.trace`, `make_fx` or fake tensors."""
+    if _is_compiling() or _is_jit_tracing():
+        return True
+    return bool(_dispatch_modes()) and any(torch._C._get_dispatch_mode(mode) for mode in _TRACING_MODES)
+
+
+def in_backward() -> bool:
+    return _graph_task() != -1

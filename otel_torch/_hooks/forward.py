@@ -1,0 +1,93 @@
+"""`forward` and `loss`: each outermost module call.
+
+It wraps `Module.__call__`. Module hooks would be copied and pickled with the model, break scripting and
+export, and turn off fused inference.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from otel_torch import _compiling, _names
+from otel_torch._compiling import never_compile
+from otel_torch._faults import report_fault
+from otel_torch._finished import Site
+from otel_torch._hooks.batches import note_batch
+from otel_torch._hooks.eager import in_backward, is_tracing
+from otel_torch._hooks.patches import Patches
+from otel_torch._hooks.wrappers import class_name, unwrap
+from otel_torch._names import Kind, Phase
+from otel_torch._settings import HookSettings
+from otel_torch._tracing.phases import PhaseSpan, begin_call, current_loop
+from otel_torch._tracing.tracer import this_thread
+
+_DYNAMO_MODULES = ("torch._dynamo.utils", "torch._dynamo.variables.nn_module")
+
+
+def install(patches: Patches, settings: HookSettings) -> None:
+    def wrap(call: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if _compiling.is_dynamo_compiling() or this_thread.nested:
+                return call(module, *args, **kwargs)
+            span = _begin(module, args or kwargs) if patches.active else None
+            if span is None:
+                return call(module, *args, **kwargs)
+            with span:
+                return call(module, *args, **kwargs)
+
+        return wrapper
+
+    patches.on_undo(tell_dynamo)
+    patches.wrap(nn.Module, "__call__", wrap)
+    tell_dynamo()
+
+
+def tell_dynamo() -> None:
+    """Dynamo goes straight to `forward` only if `__call__` is the one it knows. It must trace as it did."""
+    for name in _DYNAMO_MODULES:
+        module: Any = sys.modules.get(name)
+        known = getattr(module, "unpatched_nn_module_call", None)
+        if known is not None and _innermost(known) is _innermost(nn.Module.__call__):
+            module.unpatched_nn_module_call = nn.Module.__call__
+
+
+def _innermost(call: Any) -> Any:
+    """Past our own wrappers only: dynamo should still trace anybody else's."""
+    while getattr(call, "__globals__", {}).get("__package__") == __package__:
+        call = call.__wrapped__
+    return call
+
+
+@never_compile
+def _begin(module: nn.Module, inputs: object) -> PhaseSpan | None:
+    try:
+        state = module.__dict__
+        # A DataParallel's replica, and a graph that dynamo compiled, are parts of another call.
+        if in_backward() or is_tracing() or "_is_replica" in state or "compile_subgraph_reason" in state:
+            return None
+        loop = current_loop()
+        if loop is None:
+            return None
+        site = _site(type(unwrap(module)))
+        is_model = site.name == Phase.FORWARD
+        with_gradients = torch.is_grad_enabled()
+        trains = is_model and with_gradients and module.training
+        span = begin_call(loop, site, trains, is_model and not with_gradients and not module.training)
+        if trains and loop.pending is not None and not loop.pending.fetches:
+            note_batch(loop, inputs)
+        return span
+    except Exception:
+        report_fault("tracing a module call")
+        return None
+
+
+@functools.lru_cache(maxsize=256)
+def _site(kind: type) -> Site:
+    name = Phase.LOSS if issubclass(kind, nn.modules.loss._Loss) else Phase.FORWARD
+    return Site(name, Kind.PHASE, {_names.MODULE_CLASS: class_name(kind)})

@@ -1,0 +1,177 @@
+"""`optimizer`: each update, one that `GradScaler` skips included.
+
+torch wraps each optimizer class's `step` once, and schedulers, `torch.compile` and users then keep references
+to that wrapper. So ours goes inside it, in place of the function that it calls. torch's global step hooks
+cost more, fire twice for a subclass and never under `torch.compile`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from otel_torch import _compiling, _names
+from otel_torch._compiling import never_compile, transparent
+from otel_torch._faults import report_fault
+from otel_torch._finished import Site
+from otel_torch._hooks.eager import in_backward, is_tracing
+from otel_torch._hooks.patches import Patches
+from otel_torch._hooks.wrappers import class_name
+from otel_torch._names import Kind, Phase
+from otel_torch._settings import HookSettings
+from otel_torch._tracing.loop import Loop
+from otel_torch._tracing.phases import PhaseSpan, begin_update, current_loop
+from otel_torch._tracing.spans import Block
+from otel_torch._tracing.steps import number_step
+from otel_torch._tracing.tracer import process
+
+
+def install(patches: Patches, settings: HookSettings) -> None:
+    def wrap_hooking(hook_step: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(step: Callable[..., Any]) -> Any:
+            hooked = hook_step(step)
+            if patches.active:
+                _patch_inside(hooked, patches)
+            return hooked
+
+        return wrapper
+
+    def wrap_loading(load: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+            result = load(optimizer, *args, **kwargs)
+            if patches.active:
+                _count_from(optimizer)
+            return result
+
+        return wrapper
+
+    if "func" not in Optimizer.profile_hook_step(lambda: None).__code__.co_freevars:
+        raise AttributeError("Optimizer.profile_hook_step keeps no `func`")
+    for kind in _subclasses(Optimizer):
+        if getattr(step := vars(kind).get("step"), "hooked", False):
+            _patch_inside(step, patches)
+    hooking = transparent(wrap_hooking(Optimizer.profile_hook_step))
+    patches.set(Optimizer, "profile_hook_step", staticmethod(hooking))
+    patches.wrap(Optimizer, "load_state_dict", wrap_loading)
+    patches.wrap(torch.amp.GradScaler, "step", lambda step: as_update(step, patches, scaler=True))
+
+
+def as_update(step: Callable[..., Any], patches: Patches, scaler: bool = False) -> Callable[..., Any]:
+    """Make each call an `optimizer` phase. The optimizer is the first argument, or a scaler's second."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if _compiling.is_dynamo_compiling():
+            return step(*args, **kwargs)
+        span = _begin(args, kwargs, scaler) if patches.active else None
+        if span is None:
+            return step(*args, **kwargs)
+        with span:
+            return step(*args, **kwargs)
+
+    return wrapper
+
+
+def _subclasses(kind: type) -> Iterator[type]:
+    for subclass in kind.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def _patch_inside(hooked: Any, patches: Patches) -> None:
+    while hooked is not None and getattr(hooked, "__globals__", {}).get("__name__") != Optimizer.__module__:
+        hooked = getattr(hooked, "__wrapped__", None)
+    if hooked is None or "func" not in hooked.__code__.co_freevars:
+        return
+    cell = hooked.__closure__[hooked.__code__.co_freevars.index("func")]
+    step = cell.cell_contents
+    if getattr(step, "__globals__", None) is not globals():
+        cell.cell_contents = functools.update_wrapper(transparent(as_update(step, patches)), step)
+        patches.on_undo(lambda: setattr(cell, "cell_contents", step))
+
+
+@never_compile
+def _begin(args: tuple[Any, ...], kwargs: dict[str, Any], scaler: bool) -> AbstractContextManager[Any] | None:
+    try:
+        if is_tracing():
+            return None
+        optimizer = (args[1] if len(args) > 1 else kwargs.get("optimizer")) if scaler else args[0]
+        site = _site(type(optimizer))
+        if in_backward():
+            return _in_gradient_hook(site)
+        loop = current_loop()
+        if loop is None:
+            return None
+        if loop.update_span is not None:
+            # Called by a scaler, a subclass or a wrapping optimizer.
+            if isinstance(optimizer, Optimizer):
+                loop.update_span.record.attributes = None
+            return None
+        has_closure = not scaler and (args[1:2] or (kwargs.get("closure"),))[0] is not None
+        if not has_closure and _only_initialises(loop, optimizer):
+            return None
+        if not loop.stepped and id(optimizer) not in loop.initialised:
+            _count_from(optimizer)
+
+        span = loop.update_span = begin_update(loop, site, id(optimizer))
+        span.on_exit = _end
+        if scaler and isinstance(optimizer, Optimizer):
+            span.record.attributes = {_names.OPTIMIZER_SKIPPED: True}
+        return span
+    except Exception:
+        report_fault("tracing an update")
+        return None
+
+
+def _end(span: PhaseSpan, error: BaseException | None) -> None:
+    span.loop.update_span = None
+
+
+def _in_gradient_hook(site: Site) -> Block | None:
+    tracer = process.tracer
+    if tracer is None or tracer.backward is None:
+        return None
+    tracer.updated_in_backward = True
+    return Block(tracer, site)
+
+
+def _only_initialises(loop: Loop, optimizer: Any) -> bool:
+    """Distributed checkpoints, among others, create an optimizer's state by a step that changes nothing."""
+    pending = loop.pending
+    if loop.by_hand or (pending is not None and pending.backwards) or id(optimizer) in loop.initialised:
+        return False
+    if getattr(optimizer, "state", True):
+        return False
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    stands_still = all(_on_host(rate) and rate == 0 for rate in rates)
+    if (stands_still and loop.passes.step is None) or (not loop.stepped and pending is None):
+        loop.initialised.add(id(optimizer))
+        return True
+    return False
+
+
+@never_compile
+def _count_from(optimizer: Any) -> None:
+    """A resumed run goes on from its optimizer's count, if reading that needs no device."""
+    try:
+        state = next(iter(getattr(optimizer, "state", {}).values()), None)
+        count = state.get("step") if isinstance(state, dict) else None
+        if _on_host(count) and count > 0:
+            number_step(int(count), by_hand=False)
+    except Exception:
+        report_fault("reading an optimizer's count")
+
+
+def _on_host(value: Any) -> bool:
+    return isinstance(value, (int, float)) or (
+        type(value) is torch.Tensor and value.is_cpu and value.numel() == 1
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _site(kind: type) -> Site:
+    return Site(Phase.OPTIMIZER, Kind.PHASE, {_names.OPTIMIZER_CLASS: class_name(kind)})

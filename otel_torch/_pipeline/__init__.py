@@ -1,0 +1,1 @@
+"""What runs behind the training thread: records are resolved, gathered by trace, thinned and handed on."""

@@ -1,0 +1,151 @@
+"""Gathers finished records by trace, and says when each trace's are ready. Only the pipeline thread runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from time import monotonic_ns
+from typing import cast
+
+from otel_torch._names import Kind
+from otel_torch._pacing import Pacer
+from otel_torch._pipeline.assembly import Assembly
+from otel_torch._pipeline.release import Releaser
+from otel_torch._tracing.records import Record, Trace
+from otel_torch._tracing.stretch import stretch_above
+from otel_torch._tracing.tracer import Tracer
+
+# A finished span waits this long for the rest of its trace, so that most traces leave in one piece.
+_PATIENCE_NS = 2_000_000_000
+# Before the first step: how long a model's call may still turn out to be part of one.
+_FIRST_STEP_PATIENCE_NS = 3_000_000_000
+_FIRST_UPDATE_PATIENCE_NS = 60_000_000_000
+# How long spans wait for the ranks to meet, which gives them their run and their folder.
+_MEETING_PATIENCE_NS = 30_000_000_000
+# The most records that wait for any one reason, at about 300 bytes each.
+_MAX_WAITING = 10_000
+# A piece of work that fits between two of the pacer's rests.
+_PIECE = 64
+# Past the first we stop resting; past the second, new traces are dropped whole.
+_BEHIND, _OVERWHELMED = 10_000, 100_000
+# Spans that a housekeeping thread may make while training is stuck.
+_NO_PROGRESS = (Kind.USER, Kind.PAUSE, Kind.STALL, Kind.OP)
+
+
+class Assembler:
+    def __init__(self, tracer: Tracer, releaser: Releaser, pacer: Pacer, shed: Callable[[int], None]) -> None:
+        self._tracer = tracer
+        self._releaser = releaser
+        self._pacer = pacer
+        self._shed = shed
+        self._undecided: list[Record] = []
+        self._active: dict[Trace, Assembly] = {}
+        self._meet_by: int | None = monotonic_ns() + _MEETING_PATIENCE_NS
+        self._shed_count = 0
+        self.last_progress = monotonic_ns()
+
+    def waiting(self) -> int:
+        """How many finished spans have yet to be handed on. Any thread may ask."""
+        gathered = sum(assembly.size() for assembly in list(self._active.values()))
+        return len(self._tracer.finished) + len(self._undecided) + gathered
+
+    def awaits_device(self, finished_before: int) -> bool:
+        return any(r.end <= finished_before for a in self._active.values() for r in a.unresolved)
+
+    def give_up(self, reason: str) -> None:
+        for assembly in self._active.values():
+            for record in assembly.unresolved:
+                self._tracer.clock.give_up(record, reason)
+            assembly.ready += assembly.unresolved
+            assembly.unresolved = []
+
+    def collect(self, flushing: bool) -> None:
+        """Take in what has finished, and release what is ready: with `flushing`, all that can be."""
+        finished = self._tracer.finished
+        backlog = len(finished)
+        self._pacer.hurry = flushing or backlog > _BEHIND
+        self._tracer.clock.poll()
+        for assembly in self._active.values():
+            if assembly.unresolved:
+                self._resolve_again(assembly)
+
+        for left in range(backlog, 0, -1):
+            self._take(finished.popleft(), insist=False, shedding=left > _OVERWHELMED)
+            if not left % _PIECE:
+                self._pacer.breathe()
+        # Second, because a step is closed only after its spans have been settled.
+        now = monotonic_ns()
+        undecided, self._undecided = self._undecided, []
+        for position, record in enumerate(undecided):
+            self._take(record, flushing or len(undecided) > _MAX_WAITING or _is_overdue(record, now), False)
+            if not position % _PIECE:
+                self._pacer.breathe()
+        if self._shed_count:
+            self._shed(self._shed_count)
+            self._shed_count = 0
+
+        if flushing or self._knows_its_run(now):
+            self._release_ready(now, flushing)
+
+    def _take(self, record: Record, insist: bool, shedding: bool) -> None:
+        trace = record.trace or self._tracer.locate(record, insist)
+        if record.end > self.last_progress and (
+            not trace or trace.kind or record.site.kind not in _NO_PROGRESS
+        ):
+            self.last_progress = record.end
+        if trace is None:
+            self._undecided.append(record)
+            return
+        assembly = cast("Assembly | None", trace.assembly)
+        if assembly is None:
+            assembly = trace.assembly = Assembly()
+            assembly.shed = shedding and not trace.kept
+        if assembly.shed:
+            self._shed_count += 1
+            return
+        if not assembly.since:
+            assembly.since = record.end
+            self._active[trace] = assembly
+        if record is trace.top:
+            assembly.closed = True
+        if record.start_mark is None or self._tracer.clock.resolve(record):
+            assembly.ready.append(record)
+        else:
+            assembly.unresolved.append(record)
+
+    def _resolve_again(self, assembly: Assembly) -> None:
+        unresolved, assembly.unresolved = assembly.unresolved, []
+        for record in unresolved:
+            (assembly.ready if self._tracer.clock.resolve(record) else assembly.unresolved).append(record)
+        self._pacer.breathe()
+
+    def _release_ready(self, now: int, flushing: bool) -> None:
+        for trace, assembly in list(self._active.items()):
+            if assembly.closed and assembly.unresolved:
+                continue  # the device is nearly there, and the clock gives up on one that hangs
+            due = assembly.closed or now - assembly.since > _PATIENCE_NS or len(assembly.ready) > _MAX_WAITING
+            if flushing or due:
+                self._releaser.release(trace, assembly, flushing)
+                assembly.since = now
+                if not (assembly.unresolved or assembly.held or assembly.folds):
+                    assembly.since = 0
+                    del self._active[trace]
+                self._pacer.breathe()
+
+    def _knows_its_run(self, now: int) -> bool:
+        if self._meet_by is not None and self._active:
+            if self._tracer.identity.settled or now > self._meet_by or self.waiting() > _MAX_WAITING:
+                self._meet_by = None
+        return self._meet_by is None
+
+
+def _is_overdue(record: Record, now: int) -> bool:
+    """Whether to stop waiting for the loop to say where a record belongs."""
+    stretch = stretch_above(record.parent)
+    if stretch is None or now - record.end < _FIRST_STEP_PATIENCE_NS:
+        return False
+    loop, pending = stretch.loop, stretch.pending
+    if pending is None or not loop.thread.is_alive():
+        return True
+    if loop.stepped:
+        return pending.trains and loop.passes.step is None
+    return not pending.trains or now - record.end > _FIRST_UPDATE_PATIENCE_NS

@@ -1,0 +1,158 @@
+"""`traced`: a span for each call of a function, coroutine or generator.
+
+Wrappers hold plain data and reach everything else through this module's globals, so that a decorated
+function can be pickled by value, and scripted.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping
+from typing import Any, TypeVar, overload
+
+from opentelemetry.context import Context
+
+from otel_torch import _compiling
+from otel_torch._compiling import never_compile, transparent
+from otel_torch._tracing import spans, tracer
+from otel_torch._tracing.attributes import clean_attributes
+from otel_torch._tracing.context import attach, detach, get_context
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_Arguments = tuple[str, Mapping[str, Any] | None, object, bool]
+
+
+@overload
+def traced(name: _F, /) -> _F: ...
+@overload
+def traced(
+    name: str | None = None,
+    attributes: Mapping[str, Any] | None = None,
+    *,
+    device: object = None,
+    memory: bool = False,
+) -> Callable[[_F], _F]: ...
+def traced(
+    name: Any = None,
+    attributes: Mapping[str, Any] | None = None,
+    *,
+    device: object = None,
+    memory: bool = False,
+) -> Any:
+    """Trace each call. Use it bare, or with a name and the arguments of `span`.
+
+    The default name is the function's `__qualname__`. A generator's span lasts until it is exhausted or closed.
+    """
+    if attributes is not None and not isinstance(attributes, Mapping):
+        raise TypeError(f"attributes accepts a mapping, not {type(attributes).__name__}")
+
+    def decorate(function: Any, label: str | None = name) -> Any:
+        if isinstance(function, (staticmethod, classmethod)):
+            return type(function)(decorate(function.__func__, label))
+        if isinstance(function, type) or not callable(function):
+            raise TypeError(f"traced accepts a function or a name, not {function!r}")
+        label = label or getattr(function, "__qualname__", type(function).__qualname__)
+        wrap = next((wrap for is_kind, wrap in _SUSPENDING if is_kind(function)), _function)
+        # While one is suspended, others queue work on the device.
+        clock = "cpu" if device is None and wrap is not _function else device
+        wrapper = wrap(function, (str(label), clean_attributes(attributes) or None, clock, memory))
+        # A callable object's `__dict__` is its state, which a copy would freeze.
+        updated = ("__dict__",) if inspect.isroutine(function) else ()
+        return functools.update_wrapper(transparent(wrapper), function, updated=updated)
+
+    return decorate if name is None or isinstance(name, str) else decorate(name, None)
+
+
+def _function(function: Any, arguments: _Arguments) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if _compiling.is_dynamo_compiling() or not (tracer.process.tracer or tracer.process.wake):
+            return function(*args, **kwargs)
+        with spans.user_block(*arguments):
+            return function(*args, **kwargs)
+
+    return wrapper
+
+
+def _coroutine(function: Any, arguments: _Arguments) -> Any:
+    async def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with spans.user_block(*arguments):
+            return await function(*args, **kwargs)
+
+    return wrapper
+
+
+class _Resumed:
+    """A generator's own context: current while it runs, and never while its consumer does."""
+
+    @never_compile
+    def __init__(self, arguments: _Arguments) -> None:
+        self._context: Context = get_context()
+        self._block = spans.user_block(*arguments)
+        self._block.__enter__()
+        if isinstance(self._block, spans.Block):
+            self._context = get_context()
+            self._block.leave()
+
+    @never_compile
+    def __enter__(self) -> None:
+        self._token = attach(self._context)
+
+    @never_compile
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._context = get_context()
+        detach(self._token)
+        if error is not None:
+            self._block.__exit__(kind, error, traceback)
+
+
+def _generator(function: Any, arguments: _Arguments) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        generator = function(*args, **kwargs)
+        if _compiling.is_dynamo_compiling() or not tracer.active():
+            return (yield from generator)
+        resumed = _Resumed(arguments)
+        resume, given = generator.send, None
+        while True:
+            try:
+                with resumed:
+                    # Popped from a list, so that this frame does not keep a batch alive.
+                    item = [resume(given)]
+            except StopIteration as stop:
+                return stop.value
+            finally:
+                given = None
+            try:
+                resume, given = generator.send, (yield item.pop())
+            except BaseException as error:
+                resume, given = generator.throw, error
+
+    return wrapper
+
+
+def _async_generator(function: Any, arguments: _Arguments) -> Any:
+    async def wrapper(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        generator = function(*args, **kwargs)
+        resumed = _Resumed(arguments)
+        resume, given = generator.asend, None
+        while True:
+            try:
+                with resumed:
+                    item = [await resume(given)]
+            except StopAsyncIteration:
+                return
+            finally:
+                given = None
+            try:
+                resume, given = generator.asend, (yield item.pop())
+            except BaseException as error:
+                resume, given = generator.athrow, error
+
+    return wrapper
+
+
+_SUSPENDING = (
+    (inspect.iscoroutinefunction, _coroutine),
+    (inspect.isgeneratorfunction, _generator),
+    (inspect.isasyncgenfunction, _async_generator),
+)

@@ -1,0 +1,111 @@
+"""The OpenTelemetry `Span` that the application sees: a face for one record."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from opentelemetry.trace import INVALID_SPAN_CONTEXT, Span, SpanContext, Status, StatusCode
+
+from otel_torch._compiling import never_compile
+from otel_torch._faults import report_fault
+from otel_torch._finished import Event, Link
+from otel_torch._tracing.attributes import (
+    MAX_COUNT,
+    MAX_NAME,
+    clean_attributes,
+    clean_text,
+    describe_exception,
+)
+
+if TYPE_CHECKING:
+    from otel_torch._tracing.records import Record
+    from otel_torch._tracing.tracer import Tracer
+
+
+class LiveSpan(Span):
+    """A finished record belongs to the pipeline, so nothing here changes one."""
+
+    tracer: Tracer
+    record: Record
+
+    @never_compile
+    def get_span_context(self) -> SpanContext:
+        try:
+            return self.tracer.context_of(self.record)
+        except Exception:
+            report_fault("giving out a span's ids")
+            return INVALID_SPAN_CONTEXT
+
+    def is_recording(self) -> bool:
+        return not self.record.finished
+
+    @never_compile
+    def set_attribute(self, key: str, value: Any) -> None:
+        self.set_attributes({key: value})
+
+    @never_compile
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        try:
+            if not self.record.finished:
+                self.record.attributes = clean_attributes(attributes, self.record.attributes)
+        except Exception:
+            report_fault("setting attributes")
+
+    @never_compile
+    def add_event(
+        self, name: str, attributes: Mapping[str, Any] | None = None, timestamp: int | None = None
+    ) -> None:
+        record = self.record
+        try:
+            if not record.finished and len(record.events) < MAX_COUNT:
+                event = Event(clean_text(name, MAX_NAME), _monotonic(timestamp), clean_attributes(attributes))
+                record.events = [*record.events, event]
+        except Exception:
+            report_fault("adding an event")
+
+    @never_compile
+    def add_link(self, context: SpanContext, attributes: Mapping[str, Any] | None = None) -> None:
+        record = self.record
+        try:
+            if not record.finished and context.is_valid and len(record.links) < MAX_COUNT:
+                link = Link(context.trace_id, context.span_id, clean_attributes(attributes))
+                record.links = [*record.links, link]
+        except Exception:
+            report_fault("adding a link")
+
+    def record_exception(
+        self,
+        exception: BaseException,
+        attributes: Mapping[str, Any] | None = None,
+        timestamp: int | None = None,
+        escaped: bool = False,
+    ) -> None:
+        self.add_event("exception", {**describe_exception(exception), **(attributes or {})}, timestamp)
+
+    def set_status(self, status: Status | StatusCode, description: str | None = None) -> None:
+        if isinstance(status, Status):
+            status, description = status.status_code, status.description
+        # As in the SDK, OK is final.
+        if self.is_recording() and status is not StatusCode.UNSET and self.record.status is not StatusCode.OK:
+            self.record.status = StatusCode(status)
+            self.record.status_message = clean_text(description or "") if status is StatusCode.ERROR else ""
+
+    def update_name(self, name: str) -> None:
+        if not self.record.finished:
+            self.record.site = dataclasses.replace(self.record.site, name=clean_text(name, MAX_NAME))
+
+    @never_compile
+    def end(self, end_time: int | None = None) -> None:
+        record = self.record
+        if end_time is None or record.finished:
+            self.tracer.finish(record)
+        else:
+            record.start_mark = None
+            self.tracer.finish(record, (max(record.start, _monotonic(end_time)), None))
+
+
+def _monotonic(unix_ns: int | None) -> int:
+    return time.monotonic_ns() + (0 if unix_ns is None else int(unix_ns) - time.time_ns())

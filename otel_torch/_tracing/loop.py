@@ -1,0 +1,292 @@
+"""Finds the steps and evaluation passes in what one thread does.
+
+The thread reports each fetch, module call, backward and update as it begins, and is told the parent for
+its span. What it does is `pending` until an update shows it to be a step, or a fetch an evaluation.
+Callers hold the tracer's lock, because other threads ask for `guess`.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from otel_torch._faults import warn_once
+from otel_torch._tracing.context import SPAN_KEY, get_context, make_current
+from otel_torch._tracing.passes import Passes
+from otel_torch._tracing.pending import Pending
+from otel_torch._tracing.records import Instant, Parent, Trace
+from otel_torch._tracing.stretch import Stretch, lies_in, parent_from, stretch_above
+
+if TYPE_CHECKING:
+    from otel_torch._tracing.spans import Block
+    from otel_torch._tracing.tracer import Tracer
+
+# More backward passes than anyone accumulates.
+_BACKWARDS_WITHOUT_UPDATE = 2048
+
+
+class Loop:
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
+        self.thread = threading.current_thread()
+        self.passes = Passes(tracer)
+        self.pending: Pending | None = None
+        # Phases in progress. Nothing inside one begins or ends a step.
+        self.depth = 0
+        # Inside `step()`, where the user does.
+        self.by_hand = False
+        self.stepped = False
+        # The update in progress, and the optimizers whose first call only created their state.
+        self.update_span: Block | None = None
+        self.initialised: set[int] = set()
+
+        # The optimizers that have updated in the open step, and in the one before.
+        self._updated: set[int] = set()
+        self._updated_before: set[int] = set()
+        # The open step began with a fetch, so the next fetch will end it.
+        self._fed = False
+        # Every step so far began by running a model in eval() mode: that is its rollout, or a teacher.
+        self._rolls_out = True
+        self._iterator: weakref.ref[Any] | None = None
+        self._eval_iterator: weakref.ref[Any] | None = None
+        self._last_was_fetch = False
+
+    @property
+    def expects_step(self) -> bool:
+        return self.stepped or (self.pending is not None and self.pending.trains)
+
+    @property
+    def awaits_backward(self) -> bool:
+        return self.pending is not None and self.pending.trains and self.pending.called
+
+    @property
+    def under_way(self) -> bool:
+        """Whether the thread is surely in the middle of training, and not done or idle."""
+        if self.depth or self.by_hand or (self.stepped and self.awaits_backward):
+            return True
+        in_loader = self._iterator is not None and self._iterator() is not None
+        return self.stepped and in_loader and (self.pending is not None or self.passes.step is not None)
+
+    def lend(self, at: Instant) -> Parent:
+        """The parent for a backward that another thread runs for this loop."""
+        if self.pending is None:
+            return self.passes.step.top if self.passes.step else None
+        self.pending.backwards += 1
+        stretch = Stretch(self, None, at)
+        self.pending.add(stretch)
+        return stretch
+
+    def fetch(self, at: Instant, iterator: object | None) -> Parent:
+        pending = self.pending
+        if pending is not None:
+            if pending.only_evaluated and (self.stepped or pending.fetches):
+                self._is_evaluation(pending)
+            elif self.passes.step is not None:
+                if self._fed or not pending.trains:
+                    self._decide(pending, self.passes.step)
+                else:
+                    self.passes.close(pending.at)
+            elif not self.stepped and not pending.backwards and self._starts_anew(iterator):
+                # A look at one batch, or a trial forward, before the loop proper.
+                self._decide(pending, None)
+        if self.passes.step is not None:
+            self.passes.close(at)
+        self._iterator = None if iterator is None else weakref.ref(iterator)
+        self._last_was_fetch = True
+        (self.pending or self._begin(at)).fetches += 1
+        return self._parent(at, attach=self.tracer.steps.detecting)
+
+    def exhausted(self) -> None:
+        """The fetch found no batch. What follows is not yet part of any step."""
+        pending = self.pending
+        if pending is not None:
+            pending.fetches -= 1
+            if not (pending.fetches or pending.called or pending.trains):
+                self._decide(pending, self.passes.evaluation)
+                if self.passes.evaluation is not None:
+                    # It stays open: a loader that reads ahead ends before its last batch has run.
+                    self.passes.evaluation.current = False
+
+    def call(self, at: Instant, trains: bool, evaluates: bool) -> Parent:
+        """An outermost module call, or whatever stands for one."""
+        self._last_was_fetch = False
+        pending = self._train(at) if trains else self.pending or self._begin(at)
+        pending.called = True
+        pending.evaluated |= evaluates
+        if pending.only_evaluated and self._is_plainly_evaluation(pending):
+            self._is_evaluation(pending)
+        parent = self._parent(at, attach=self.tracer.steps.detecting and self.expects_step)
+        if not self.stepped and not evaluates and (stretch := stretch_above(parent)):
+            stretch.only_evaluated = False
+        return parent
+
+    def backward(self, at: Instant) -> Parent:
+        ahead = self._last_was_fetch and self.pending is not None and self.pending.called
+        parent = self.call(at, trains=True, evaluates=False)
+        assert self.pending is not None
+        self.pending.fetched_ahead |= ahead
+        self.pending.backwards += 1
+        if self.pending.backwards == _BACKWARDS_WITHOUT_UPDATE:
+            self._say_unreadable()
+        return parent
+
+    def update(self, at: Instant, optimizer: int) -> Parent:
+        """An optimizer's call. The same one twice is two steps; two different ones share a step."""
+        if not self.tracer.steps.detecting:
+            return parent_from(get_context().get(SPAN_KEY))
+        step = self.passes.step
+        if step is None or optimizer in self._updated:
+            pending = self._train(at)
+            self.passes.close(pending.at)
+            self.open_step(pending, None)
+        elif self.pending is not None:
+            self._decide(self.pending, step)
+        self._updated.add(optimizer)
+        return self._parent(at, attach=True)
+
+    def open_step(self, pending: Pending, number: int | None) -> Trace:
+        caller = parent_from(_displaced(get_context().get(SPAN_KEY)))
+        if not self.stepped:
+            # Inference for another caller is not the first step's rollout.
+            for stretch in pending.stretches:
+                if not pending.fetches and stretch.only_evaluated and stretch.caller() != caller:
+                    stretch.settle(None)
+            starts = (stretch.at for stretch in pending.stretches if stretch.at is not None)
+            if self.passes.upcoming is None:
+                pending.at = next(starts, pending.at if not pending.stretches else self.tracer.now())
+        step = self.passes.open_step(pending, number, caller)
+        self._decide(pending, step)
+        self.stepped = True
+        self._fed = pending.fetches > 0 and not pending.fetched_ahead
+        self._rolls_out &= pending.rolled_out
+        self._updated_before, self._updated = self._updated, set()
+        return step
+
+    def guess(self) -> Trace | None:
+        """Where what is pending most likely belongs. None is outside every step."""
+        pending = self.pending
+        if pending is None or not self.tracer.steps.detecting or not self.expects_step:
+            return None
+        if self.passes.step is not None and self._fed:
+            return self.passes.step
+        if self.passes.evaluation is not None and (pending.evaluated or self._on_eval_iterator()):
+            return self.passes.evaluation
+        return self.passes.next_step(pending.at)
+
+    def rest(self, final: bool) -> None:
+        """Close what is over, for a flush. With `final` nothing more is coming."""
+        pending = self.pending
+        if pending is not None:
+            if pending.failed and pending.trains and self.tracer.steps.detecting:
+                self.passes.close(pending.at)
+                self.open_step(pending, None)
+            elif pending.only_evaluated and (self.stepped or pending.fetches):
+                self._is_evaluation(pending)
+            elif self.passes.step is not None and not pending.trains:
+                self._decide(pending, self.passes.step)
+            elif final:
+                self.passes.close(pending.at)
+                if pending.backwards and not self.stepped:
+                    self._say_unreadable()
+                self._decide(pending, self.guess() if self.stepped and pending.trains else None)
+            elif not self.stepped and not pending.backwards:
+                self._decide(pending, None)
+        self.passes.close(self.pending.at if self.pending else None)
+        if final:
+            self.passes.close_upcoming()
+
+    def before_step_by_hand(self, at: Instant) -> Pending:
+        """End what came before, but for the batch that was just fetched."""
+        pending = self.pending
+        if pending is not None:
+            if pending.only_evaluated and (self.stepped or pending.fetches):
+                self._is_evaluation(pending)
+            elif pending.trains or not pending.fetches:
+                self._decide(pending, self.passes.step)
+        pending = self.pending or Pending(at)
+        self.passes.close(pending.at)
+        return pending
+
+    def _begin(self, at: Instant) -> Pending:
+        if self.passes.step is not None and not self._fed and self._updated == self._updated_before:
+            self.passes.close(at)
+        self.pending = Pending(at)
+        return self.pending
+
+    def _train(self, at: Instant) -> Pending:
+        pending = self.pending or self._begin(at)
+        if not pending.trains:
+            if pending.evaluated and pending.fetches and self._on_eval_iterator():
+                self._is_evaluation(pending)
+                pending = self._begin(at)
+            pending.rolled_out = pending.evaluated and not pending.fetches
+            pending.trains = True
+            if self.passes.evaluation is not None:
+                self.passes.close(pending.at)
+        return pending
+
+    def _is_plainly_evaluation(self, pending: Pending) -> bool:
+        """Whether a model run in eval() mode cannot be a teacher, a rollout or a GAN's generator."""
+        if pending.fetches or not self.stepped:
+            return False
+        if self.passes.step is not None and self._fed:
+            return False
+        return self.passes.evaluation is not None or not self._rolls_out
+
+    def _is_evaluation(self, pending: Pending) -> None:
+        caller = pending.stretches[0].caller() if pending.stretches else None
+        if pending.fetches:
+            self._eval_iterator = self._iterator
+        if not self.stepped and caller is not None:
+            self._decide(pending, None)  # pure inference nests under its caller
+            return
+        if self.passes.evaluation is None:
+            self.passes.close(pending.at)
+        self._decide(pending, self.passes.open_evaluation(pending.at, caller))
+
+    def _decide(self, pending: Pending, trace: Trace | None) -> None:
+        pending.settle(trace)
+        self.pending = None
+
+    def _parent(self, at: Instant, attach: bool) -> Parent:
+        """The current span if it lies where the loop now is, else a new stretch there."""
+        current: Any = get_context().get(SPAN_KEY)
+        parent = parent_from(current)
+        pending, trace = self.pending, self.passes.open
+        if pending is None:
+            if trace is None or lies_in(parent, trace):
+                return parent
+        elif above := stretch_above(parent):
+            if above.pending is pending and above.live:
+                return parent
+        elif parent is not None and (likely := self.passes.upcoming or trace):
+            # The application's span, begun with the trace's id.
+            if lies_in(parent, likely) and likely is self.guess():
+                return parent
+
+        stretch = Stretch(self, current, at)
+        if pending is None:
+            stretch.settle(trace)
+        else:
+            pending.add(stretch)
+        if attach:
+            make_current(stretch)
+        return stretch
+
+    def _starts_anew(self, iterator: object | None) -> bool:
+        return iterator is not None and (self._iterator is None or self._iterator() is None)
+
+    def _on_eval_iterator(self) -> bool:
+        return self._iterator is not None and self._iterator is self._eval_iterator
+
+    def _say_unreadable(self) -> None:
+        if self.tracer.steps.detecting:
+            warn_once(
+                "backward ran but no optimizer did, so this loop's steps cannot be told apart; "
+                "put `with otel_torch.step():` round each one"
+            )
+
+
+def _displaced(span: Any) -> Any:
+    return span.displaced if type(span) is Stretch else span

@@ -1,0 +1,110 @@
+"""Opens and closes one loop's steps and evaluation passes, so that each begins where the last one ended."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from otel_torch._finished import Site
+from otel_torch._names import Kind
+from otel_torch._tracing.pending import Pending
+from otel_torch._tracing.records import Instant, Parent, Trace
+
+if TYPE_CHECKING:
+    from otel_torch._tracing.tracer import Tracer
+
+# The pipeline adds the rank, which may not be known yet.
+_RANK = Site("rank", Kind.RANK)
+
+
+class Passes:
+    """At most one of `step` and `evaluation` is open."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self.step: Trace | None = None
+        self.evaluation: Trace | None = None
+        # A step whose ids were needed before an update showed that there is one.
+        self.upcoming: Trace | None = None
+        self.last_phase_end: Instant | None = None
+        self._resume_at: Instant | None = None
+
+    @property
+    def open(self) -> Trace | None:
+        return self.step or self.evaluation
+
+    def next_step(self, at: Instant) -> Trace:
+        if self.upcoming is None:
+            self.upcoming = self._new(Kind.STEP, at)
+            self._tracer.steps.assign_next(self.upcoming)
+        return self.upcoming
+
+    def open_step(self, pending: Pending, number: int | None, caller: Parent) -> Trace:
+        steps = self._tracer.steps
+        if not steps.detecting:
+            self._resume_at = None  # a step marked by hand is what the user marked
+        if number is not None and self.upcoming is None:
+            step = self._new(Kind.STEP, pending.at)
+            steps.assign(step, number)
+        else:
+            step = self.next_step(pending.at)
+            if number is not None:
+                steps.renumber(step, number, by_hand=True)
+        assert step.top is not None
+        step.top.start, step.top.start_mark = self._resume_at or pending.at
+        if pending.attributes:
+            step.top.attributes = {**pending.attributes, **(step.top.attributes or {})}
+        if pending.stretches:
+            caller = pending.stretches[0].caller()
+        if caller is not None:
+            step.linked = [caller]
+        steps.taken(step)
+        self._tracer.identity.confirm()
+        self.step, self.upcoming = step, None
+        return step
+
+    def open_evaluation(self, at: Instant, caller: Parent) -> Trace:
+        if self.evaluation is None:
+            self.evaluation = self._new(Kind.EVAL, at)
+            self.evaluation.linked = [] if caller is None else [caller]
+            self._tracer.steps.assign_pass(self.evaluation)
+            self._tracer.identity.notice()
+        self.evaluation.current = True
+        return self.evaluation
+
+    def close(self, at: Instant | None) -> None:
+        """End what is open at `at`, or with None where its last span ends."""
+        trace = self.step or self.evaluation
+        if trace is not None:
+            self.step = self.evaluation = None
+            self._finish(trace, at)
+
+    def close_upcoming(self) -> None:
+        """No update came, so it was no step."""
+        trace, self.upcoming = self.upcoming, None
+        if trace is not None:
+            trace.kind, trace.number = Kind.OTHER, None
+            self._finish(trace, None)
+
+    def forget_time(self) -> None:
+        """The time until the next step is nobody's, as between a notebook's cells."""
+        self._resume_at = None
+
+    def _new(self, kind: str, at: Instant) -> Trace:
+        trace = Trace()
+        trace.kind = kind
+        trace.current = True
+        trace.top = self._tracer.begin(_RANK, None, self._resume_at or at)
+        trace.top.trace = trace
+        return trace
+
+    def _finish(self, trace: Trace, at: Instant | None) -> None:
+        top = trace.top
+        assert top is not None
+        if at is None:
+            trace.ends_with_children = True
+            at = self.last_phase_end
+            if at is None or at[0] < top.start:
+                at = top.start, top.start_mark
+        trace.current = False
+        self._resume_at = at
+        self._tracer.finish(top, at)

@@ -1,0 +1,76 @@
+"""The notes that the training thread takes, and how they hang together.
+
+A record points to its parent and to nothing else. Which trace that makes it part of is worked out later,
+by `Tracer.locate`. A record belongs to the thread that began it until it is finished, then to the pipeline.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+from opentelemetry.trace import SpanContext
+
+from otel_torch._clocks.device import Mark, Timed
+from otel_torch._finished import Attributes
+
+if TYPE_CHECKING:
+    from otel_torch._tracing.stretch import Stretch
+
+# One of our spans, a stretch of a loop, the application's or a remote span, or nothing.
+Parent: TypeAlias = "Record | Stretch | SpanContext | None"
+# A moment on the host's clock and on the device's.
+Instant: TypeAlias = tuple[int, Mark | None]
+
+
+class Record(Timed):
+    parent: Parent = None
+    trace: Trace | None = None
+    finished: bool = False
+    # Somebody else holds its id, so it has to be sent.
+    exposed: bool = False
+    # It turned out to be nothing, as the fetch that finds a loader empty. Its children move up.
+    discarded: bool = False
+    # The id of the span that it was folded into, or -1 if it was left out.
+    replaced_by: int = 0
+
+
+class Trace:
+    """This process's share of one trace."""
+
+    # `step`, `eval` or `other` if the ranks share the trace, each with a rank span as its `top`.
+    kind: str | None = None
+    # Names a shared trace alike on every rank. Unlike a step's number, it never repeats or changes.
+    key: str | None = None
+    number: int | None = None
+    numbered_by_hand: bool = False
+
+    # The span under which all the others lie, if there is one.
+    top: Record | None = None
+    # The application's or the remote span above.
+    above: SpanContext | None = None
+    linked: Sequence[Parent] = ()
+    # For every span, as an RPC's path.
+    attributes: Attributes | None = None
+
+    # Both are bound as late as can be, and then never change.
+    trace_id: int = 0
+    sampled: bool | None = None
+
+    # Whether new spans on its loop's thread go into it.
+    current: bool = False
+    # Its true end is unknown, so it ends with its last span.
+    ends_with_children: bool = False
+    # Why it is exported whatever sampling says.
+    kept: str | None = None
+    # The pipeline's state for it.
+    assembly: object = None
+
+
+def nearest_record(parent: Parent) -> Record | None:
+    """The record that a child of `parent` hangs under, if that is one of ours."""
+    while parent is not None and not isinstance(parent, SpanContext):
+        if type(parent) is Record and not parent.discarded:
+            return parent
+        parent = parent.parent
+    return None

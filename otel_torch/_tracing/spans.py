@@ -1,0 +1,182 @@
+"""`span()`: a block that is the current span while it runs."""
+
+from __future__ import annotations
+
+import functools
+import re
+from asyncio import _get_running_loop
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from time import monotonic_ns
+from types import TracebackType
+from typing import Any, TypeAlias
+
+from opentelemetry.context import Context
+from opentelemetry.trace import INVALID_SPAN, Span
+
+from otel_torch import _compiling, _names
+from otel_torch._clocks.device import Mark
+from otel_torch._clocks.memory import PeakWatch, watch_peak
+from otel_torch._compiling import never_compile
+from otel_torch._faults import report_fault, warn_once
+from otel_torch._finished import Site
+from otel_torch._tracing.attributes import MAX_NAME, clean_attributes, clean_text
+from otel_torch._tracing.context import SPAN_KEY, attach, detach, get_context
+from otel_torch._tracing.live import LiveSpan
+from otel_torch._tracing.records import Parent, Record
+from otel_torch._tracing.stretch import parent_from
+from otel_torch._tracing.tracer import Tracer, process, record_failure, this_thread
+
+# A CUDA device's index, or one of the three below.
+Device: TypeAlias = int
+AUTOMATIC, HOST, CURRENT_CUDA = -1, -2, -3
+
+_CUDA = re.compile(r"cuda(?::(\d+))?")
+_NO_SPAN = nullcontext(INVALID_SPAN)
+
+
+class Block(LiveSpan):
+    """A span that is current from `__enter__` to `__exit__`."""
+
+    device: Device = AUTOMATIC
+    memory = False
+    _token: Any = None
+    _peak: PeakWatch | None = None
+    _in_profiler: Any = None
+
+    def __init__(self, tracer: Tracer, site: Site) -> None:
+        self.tracer = tracer
+        self.record = record = Record()
+        record.site = site
+        record.span_id = tracer.next_span_id()
+
+    @never_compile
+    def __enter__(self) -> Span:
+        try:
+            context = get_context()
+            current = context.get(SPAN_KEY)
+            parent = current.record if type(current) is Block else find_parent(self.tracer, current)
+            self.begin(context, parent, monotonic_ns(), mark_for(self.tracer, self.device))
+            if self.memory and (mark := self.record.start_mark) and not mark.fallback:
+                self._peak = watch_peak(mark.device)
+        except Exception:
+            report_fault("starting a span")
+        return self
+
+    def begin(self, context: Context, parent: Parent, start: int, mark: Mark | None) -> None:
+        record, tracer = self.record, self.tracer
+        record.parent = parent
+        record.start = start
+        if mark is not None:
+            record.start_mark = mark
+        tracer.open.add(record)
+        self._token = attach(Context({**context, SPAN_KEY: self}))
+        if process.profiler is not None:
+            self._in_profiler = process.profiler(record.site.name)
+
+    @never_compile
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            if error is not None and not self.record.finished:
+                record_failure(self.record, error)
+            if self._peak is not None:
+                self.set_attribute(_names.MEMORY_PEAK_BYTES, self._peak.finish())
+            self.tracer.finish(self.record)
+            self.leave()
+        except Exception:
+            report_fault("ending a span")
+
+    def leave(self) -> None:
+        """Stop being the current span."""
+        token, self._token = self._token, None
+        if self._in_profiler is not None:
+            self._in_profiler = self._in_profiler.__exit__(None, None, None)
+        try:
+            if token is not None:
+                detach(token)
+        except ValueError:
+            pass  # entered in another context, as a generator that another thread closed
+
+
+def find_parent(tracer: Tracer, current: Any) -> Parent:
+    """The parent of a span that starts while `current` is the current one."""
+    parent = None if current is None else parent_from(current)
+    if parent is None:
+        if tracer.backward is not None and in_backward():
+            return tracer.backward
+        tracer.identity.notice()
+    return parent
+
+
+def in_backward() -> bool:
+    import torch
+
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def mark_for(tracer: Tracer | None, device: Device) -> Mark | None:
+    mark = process.clock.mark if tracer is None else tracer.mark
+    if device == AUTOMATIC:
+        if this_thread.uses_device or (tracer and tracer.backward and in_backward()):
+            # A coroutine's span would take in whatever the others queue meanwhile.
+            return mark() if _get_running_loop() is None or process.in_notebook else None
+        return None
+    if device == CURRENT_CUDA:
+        return mark() or mark(0)
+    return None if device == HOST else mark(device)
+
+
+@functools.lru_cache(maxsize=64)
+def parse_device(device: object) -> Device:
+    """Takes text, an index or a `torch.device`."""
+    if device is None:
+        return AUTOMATIC
+    if isinstance(device, int):
+        return HOST if device < 0 else device
+    if match := _CUDA.fullmatch(str(device)):
+        return int(match[1]) if match[1] else CURRENT_CUDA
+    if str(device).partition(":")[0] != "cpu":
+        warn_once("device accepts 'cpu', 'cuda' or 'cuda:N'; spans for %r have the host's times", str(device))
+    return HOST
+
+
+@functools.lru_cache(maxsize=1024)
+def user_site(name: str) -> Site:
+    return Site(clean_text(str(name), MAX_NAME), _names.Kind.USER)
+
+
+@never_compile
+def user_block(
+    name: str, attributes: Mapping[str, Any] | None, device: object, memory: bool
+) -> AbstractContextManager[Span]:
+    try:
+        tracer = process.tracer or (process.wake and process.wake())
+        if not tracer:
+            return _NO_SPAN
+        block = Block(tracer, user_site(name))
+        if attributes:
+            block.record.attributes = clean_attributes(attributes)
+        if device is not None:
+            block.device = parse_device(device)
+        if memory:
+            block.memory = True
+        return block
+    except Exception:
+        report_fault("starting a span")
+        return _NO_SPAN
+
+
+@_compiling.transparent
+def span(
+    name: str, attributes: Mapping[str, Any] | None = None, *, device: object = None, memory: bool = False
+) -> AbstractContextManager[Span]:
+    """Trace a block. It yields an OpenTelemetry span, which is the current span inside.
+
+    `device` is "cpu" for the host's clock or "cuda:1" for that device's; by default, the device in use.
+    `memory` records the highest device allocation inside the block.
+    """
+    if _compiling.is_dynamo_compiling():
+        return nullcontext(INVALID_SPAN)
+    return user_block(name, attributes, device, memory)

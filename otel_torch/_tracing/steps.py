@@ -1,0 +1,112 @@
+"""`step()` and `set_step()`: steps marked or numbered by hand."""
+
+from __future__ import annotations
+
+import operator
+from contextlib import AbstractContextManager, nullcontext
+from types import TracebackType
+from typing import Any, SupportsIndex
+
+from opentelemetry.trace import INVALID_SPAN, Span
+
+from otel_torch import _compiling
+from otel_torch._compiling import never_compile, transparent
+from otel_torch._faults import report_fault
+from otel_torch._tracing.context import detach, make_current
+from otel_torch._tracing.live import LiveSpan
+from otel_torch._tracing.loop import Loop
+from otel_torch._tracing.phases import loop_in
+from otel_torch._tracing.tracer import active, record_failure, this_thread
+
+
+class _StepByHand:
+    def __init__(self, number: int | None) -> None:
+        self._number = number
+        self._open: tuple[Loop, LiveSpan, Any] | None = None
+
+    @never_compile
+    def __enter__(self) -> Span:
+        try:
+            tracer = active()
+            if tracer is None or (loop := loop_in(tracer)).by_hand:
+                return INVALID_SPAN
+            this_thread.uses_device = True
+            with tracer.lock:
+                tracer.steps.detecting = False
+                top = loop.open_step(loop.before_step_by_hand(tracer.now()), self._number).top
+                loop.by_hand = True
+            assert top is not None
+            span = LiveSpan()
+            span.tracer, span.record = tracer, top
+            self._open = loop, span, make_current(span)
+            return span
+        except Exception:
+            report_fault("starting a step")
+            return INVALID_SPAN
+
+    @never_compile
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._open is None:
+            return
+        (loop, span, token), self._open = self._open, None
+        try:
+            if error is not None and span.is_recording():
+                record_failure(span.record, error)
+            with loop.tracer.lock:
+                loop.by_hand = False
+                loop.passes.close(loop.tracer.now())
+                loop.passes.forget_time()
+            detach(token)
+        except Exception:
+            report_fault("ending a step")
+
+
+@transparent
+def step(number: SupportsIndex | None = None) -> AbstractContextManager[Span]:
+    """Mark one step by hand. The first use turns step detection off. It yields the rank's span.
+
+    The step takes in the batch fetched just before it. Without a number, steps count on from the last.
+    """
+    if _compiling.is_dynamo_compiling():
+        return nullcontext(INVALID_SPAN)
+    return _StepByHand(None if number is None else _checked(number))
+
+
+@transparent
+def set_step(number: SupportsIndex) -> None:
+    """Give the current step its number, as after a resume. Later steps count on from it."""
+    if not _compiling.is_dynamo_compiling():
+        number_step(_checked(number), by_hand=True)
+
+
+@never_compile
+def number_step(number: int, by_hand: bool) -> None:
+    """A number that was not given by hand never replaces one that was."""
+    try:
+        tracer = active()
+        if tracer is None or (tracer.steps.by_hand and not by_hand):
+            return
+        loop = loop_in(tracer)
+        with tracer.lock:
+            current = loop.passes.step
+            if current is not None and not loop.by_hand and not loop.depth:
+                if current.number == number and by_hand:
+                    return
+                # A step that has its number and its update is over, though nothing has shown it yet.
+                if current.numbered_by_hand or not by_hand or (loop.pending and loop.guess() is not current):
+                    current = None
+            tracer.steps.renumber(current or loop.passes.upcoming, number, by_hand)
+    except Exception:
+        report_fault("numbering a step")
+
+
+@never_compile
+def _checked(number: Any) -> int:
+    try:
+        if getattr(number, "is_cpu", True) and -(2**62) < (index := operator.index(number)) < 2**62:
+            return index
+    except TypeError:
+        pass
+    raise TypeError(f"a step's number must be a 64-bit integer on the host; got {type(number).__name__}")
