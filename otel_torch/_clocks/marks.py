@@ -21,6 +21,7 @@ class Fallback:
     ERROR: Final = "device_error"
     NOT_IN_USE: Final = "device_not_in_use"
     POOL_EXHAUSTED: Final = "event_pool_exhausted"
+    SHUTDOWN: Final = "shutdown"
     STALLED: Final = "device_stalled"
     UNSUPPORTED: Final = "unsupported_accelerator"
 
