@@ -12,7 +12,7 @@ distributor:
           endpoint: 0.0.0.0:4317
         http:
           endpoint: 0.0.0.0:4318
-  # At the default of 2048, a stalled rank's stack would lose its innermost frames.
+  # At the default of 2048, an exception's stack would lose its innermost frames.
   max_attribute_bytes: 32768
 
 storage:

@@ -47,17 +47,21 @@ class Jaeger(Server):
     def services(self):
         return sorted(self.ask("/api/v3/services").get("services") or [])
 
-    def spans(self, service=None):
-        """Every span of the traces that `service` is in, or of all traces, as stored.
+    def spans(self, service=None, raw=True):
+        """Every span of the traces that `service` is in, or of all traces.
 
-        This store keeps arrays as JSON text.
+        `raw` gives them as stored, which for an array is as JSON text.
         """
         traces = {}
         for name in [service] if service else self.services():
-            query = {"query.service_name": name, "query.raw_traces": "true", **_EVERYTHING}
+            query = {"query.service_name": name, "query.raw_traces": json.dumps(raw), **_EVERYTHING}
             if answer := self.ask("/api/v3/traces", query):
                 traces |= _by_trace(answer["result"])
         return from_otlp_json([{"resourceSpans": [part for parts in traces.values() for part in parts]}])
+
+    def trace(self, trace_id):
+        answer = self.ask(f"/api/v3/traces/{trace_id}", {"raw_traces": "true"})
+        return from_otlp_json([answer["result"]] if answer else [])
 
     def search(self, service, **parameters):
         """Traces as the UI gets them. `parameters` are its form's: operation, tags, minDuration."""
@@ -65,14 +69,13 @@ class Jaeger(Server):
         return self.ask("/api/traces", {"service": service, **everything, **parameters})["data"]
 
     def warnings(self, service=None):
-        """What the UI would show as warnings, such as a missing parent or a span id used twice."""
-        return [
-            warning
-            for name in ([service] if service else self.services())
-            for trace in self.search(name)
-            for holder in (trace, *trace["spans"])
-            for warning in holder["warnings"] or []
-        ]
+        """What Jaeger objects to, such as a missing parent, or a child outside a parent from another host.
+
+        This asks the v3 API, which tells hosts apart by `host.name`, as every API of the Jaeger in
+        docker-compose.yml does. This release's older API takes any two spans for two hosts.
+        """
+        spans = self.spans(service, raw=False)
+        return [warning for span in spans for warning in span.attributes.get("@jaeger@warnings", [])]
 
 
 def _by_trace(document):

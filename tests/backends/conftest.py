@@ -1,0 +1,3 @@
+from tests.support.collector import collectors
+
+__all__ = ["collectors"]
