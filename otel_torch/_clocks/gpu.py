@@ -59,7 +59,9 @@ class Gpu:
         self._timeline = Timeline()
         self._pacer = Pacer()
         self._anchor_lane: Lane | None = None
-        self._anchored_at = 0
+        self._anchored_at = -_ANCHOR_EVERY_NS
+        # The first anchor is taken now, so that every mark lies after one.
+        self.collect(paced=False)
 
     def lane_of(self, stream: torch.Stream) -> Lane:
         handle = cudart.handle_of(stream)
@@ -97,7 +99,8 @@ class Gpu:
 
     def collect(self, *, paced: bool) -> None:
         """Give each mark that the device has passed its time, and take its event back. Waits for nothing."""
-        if not (self._recorded or self._waiting) or not self._collecting.acquire(blocking=False):
+        idle = self.collected_at and not (self._recorded or self._waiting)
+        if idle or not self._collecting.acquire(blocking=False):
             return
         try:
             self._pacer.hurry = not paced or len(self._recorded) > POOL_SIZE // 2

@@ -161,7 +161,7 @@ def _begin_replay(graph: torch.cuda.CUDAGraph) -> PhaseSpan | None:
 
 
 def _may_be_a_whole_step(contents: Contents, loop: Loop) -> bool:
-    """For a graph in which we saw no update: it may have one that is no `Optimizer`'s, or be older than we."""
+    """A graph in which we saw no update may predate the hooks, or update without an `Optimizer`."""
     if contents.has_backward or contents.evaluates or not torch.is_grad_enabled():
         return False
     return loop.pending is None or not loop.pending.called

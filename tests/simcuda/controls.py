@@ -43,6 +43,7 @@ _wall_clock_step = 0
 
 def kernel(duration):
     """Queue a kernel on the current stream."""
+    torch.cuda.init()  # which any operator would do, but `_sleep` does not
     torch.cuda._sleep(duration)
 
 
