@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         return _Sending(client).send_all(paths)
     finally:
-        client.close()
+        client.transport.close()
 
 
 def _say(message: str) -> None:

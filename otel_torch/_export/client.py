@@ -5,6 +5,8 @@ A client belongs to one thread. Training, `send` and `doctor` differ only in how
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import random
 from collections import Counter
 from collections.abc import Callable
@@ -20,6 +22,7 @@ _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.25, 8.0
 # A server that asks for more than this is asked again anyway.
 _LONGEST_RETRY_AFTER_S = 300.0
 _LONGEST_DETAIL = 300
+_NEEDED_LATER = ("encodings.idna", "certifi", "opentelemetry.proto.collector.trace.v1.trace_service_pb2")
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Client:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.request_size = _REQUEST_SIZE  # to aim at; it shrinks if the server's limit is lower
-        self.transport: Transport | None = None
+        self.transport = _new_transport(endpoint)
         self._random = random.Random()  # the global one is the script's
 
     def deliver(self, request: bytes, spans: int, wait: Callable[[Setback], bool]) -> Outcome | None:
@@ -69,12 +72,7 @@ class Client:
                 outcome.problems[place] = self._problem(reply)
         return outcome
 
-    def close(self) -> None:
-        if self.transport:
-            self.transport.close()
-
     def _post_until_answered(self, request: bytes, wait: Callable[[Setback], bool]) -> Reply | None:
-        self.transport = self.transport or _new_transport(self.endpoint)
         backoff = _FIRST_BACKOFF_S
         while (reply := self.transport.post(request)).verdict in (Verdict.BUSY, Verdict.UNREACHABLE):
             # Ranks fail together, and must not all come back together.
@@ -96,6 +94,11 @@ class Client:
 
 
 def _new_transport(endpoint: Endpoint) -> Transport:
+    """Imports all that sending may need. A fork during an import on another thread can hang the child."""
+    for module in _NEEDED_LATER:
+        # Plain success needs no protobuf, so an installation that breaks it can still deliver.
+        with contextlib.suppress(Exception):
+            importlib.import_module(module)
     if endpoint.protocol == GRPC:
         from otel_torch._export.grpc_transport import GrpcTransport
 

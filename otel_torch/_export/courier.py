@@ -1,7 +1,7 @@
 """The thread that carries requests from the outbox to the backend, and reports outages.
 
 It is the only thread of ours that waits on the network, so a hung backend never keeps spans from the spool.
-Other threads only set its events.
+Other threads only set its events and `quiet`.
 """
 
 from __future__ import annotations
@@ -34,6 +34,8 @@ class Courier:
         self._closing = threading.Event()
         self.awaited = threading.Event()
         self.stopped = threading.Event()
+        self.quiet = False  # about outages
+        self.resting_until = 0.0  # as the server asked
         self._had_last_try = False
         self._adopt_at = 0.0
         self._outages = 0
@@ -64,7 +66,7 @@ class Courier:
                     pass
             except Exception:
                 report_fault("sending spans by OTLP")
-        self._client.close()
+        self._client.transport.close()
 
     def _carry(self) -> bool:
         if not (parcels := self._outbox.take(2 * self._client.request_size)):
@@ -95,6 +97,7 @@ class Courier:
             self._log("cannot deliver to %s (%s); spans are kept and retried", setback.problem)
         least = max(setback.least_s, setback.backoff_s / _HASTE)
         if setback.answered:
+            self.resting_until = time.monotonic() + setback.least_s
             self.stopped.wait(least)
         elif self._had_last_try:
             return False
@@ -120,5 +123,5 @@ class Courier:
                 warn_once("%s %s (%s)", self._client.endpoint.url, did, problem)
 
     def _log(self, message: str, *arguments: object) -> None:
-        level = logging.WARNING if self._outages <= _OUTAGES_WARNED_OF else logging.INFO
+        level = logging.INFO if self.quiet or self._outages > _OUTAGES_WARNED_OF else logging.WARNING
         logger.log(level, f"otel-torch: {message}", self._client.endpoint.url, *arguments)

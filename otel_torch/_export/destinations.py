@@ -1,27 +1,28 @@
-"""Chooses the destinations. Each kind's module, and the SDK, is imported only if it is chosen."""
+"""Chooses the destinations from the settings, the standard variables and the application's provider."""
 
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable
+from importlib.metadata import entry_points
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SpanExporter
 
 from otel_torch._export.disk import DEFAULT_DIRECTORY
 from otel_torch._export.endpoint import GRPC, HTTP, resolve_endpoint, standard_endpoint
+from otel_torch._export.exporter import ExporterSink
+from otel_torch._export.files import FileSink
 from otel_torch._export.ledger import Ledger
 from otel_torch._export.limits import Limits
+from otel_torch._export.otlp import OtlpSink
+from otel_torch._export.provider import ProviderSink
 from otel_torch._export.sampling import sampler_from_environment
 from otel_torch._export.sink import Sink
 from otel_torch._faults import warn_once
 from otel_torch._settings import Settings
-
-if TYPE_CHECKING:
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import SpanExporter
 
 _OTLP_EXPORTERS = {"otlp": None, "otlp_proto_http": HTTP, "otlp_proto_grpc": GRPC}
 
@@ -30,12 +31,12 @@ class Destinations:
     """`chosen` holds a sink and its ledger for each. Nothing is opened until spans come."""
 
     def __init__(self, settings: Settings) -> None:
-        if settings.tracer_provider is not None and not _is_sdk(settings.tracer_provider):
+        if not isinstance(settings.tracer_provider, TracerProvider | None):
             given = type(settings.tracer_provider).__name__
             raise TypeError(f"tracer_provider accepts an opentelemetry.sdk.trace.TracerProvider, not {given}")
         self.chosen: list[tuple[Sink, Ledger]] = []
         self._settings = settings
-        self._directory = settings.directory or Path(DEFAULT_DIRECTORY).absolute()
+        self.directory = settings.directory or Path(DEFAULT_DIRECTORY).absolute()
         self._limits = Limits.from_environment()
         self._sampler = sampler_from_environment()
         self._provisional = False
@@ -52,9 +53,9 @@ class Destinations:
 
     def late_provider(self) -> Sink | None:
         """Gives, once, the sink that replaces the first default when the application sets its provider."""
-        if self._provisional and _is_sdk(provider := trace.get_tracer_provider()):
+        if self._provisional and isinstance(provider := trace.get_tracer_provider(), TracerProvider):
             self._provisional = False
-            return self._provider_sink(provider)  # type: ignore[arg-type]
+            return self._provider_sink(provider)
         return None
 
     def _add_default(self) -> None:
@@ -75,20 +76,14 @@ class Destinations:
             self._add_otlp() if standard_endpoint() else self._add_files()
 
     def _add_otlp(self, protocol: str | None = None) -> None:
-        from otel_torch._export.otlp import OtlpSink
-
         endpoint, max_disk = resolve_endpoint(self._settings, protocol), self._settings.max_disk
-        self._add(lambda ledger: OtlpSink(endpoint, self._directory, max_disk, self._limits, ledger))
+        self._add(lambda ledger: OtlpSink(endpoint, self.directory, max_disk, self._limits, ledger))
 
     def _add_files(self) -> None:
-        from otel_torch._export.files import FileSink
-
         announce = self._settings.directory is None
-        self._add(lambda _: FileSink(self._directory, self._settings.max_disk, self._limits, announce))
+        self._add(lambda _: FileSink(self.directory, self._settings.max_disk, self._limits, announce))
 
     def _add_exporter(self, exporter: SpanExporter, owned: bool) -> None:
-        from otel_torch._export.exporter import ExporterSink
-
         self._add(lambda _: ExporterSink(exporter, self._limits, owned))
 
     def _add(self, make: Callable[[Ledger], Sink]) -> None:
@@ -100,20 +95,10 @@ class Destinations:
         self.chosen.append((sink, ledger))
 
     def _provider_sink(self, provider: TracerProvider) -> Sink:
-        from otel_torch._export.provider import ProviderSink
-
         return ProviderSink(provider, bool(self._settings.service_name) or self._settings.service_per_rank)
 
 
-def _is_sdk(provider: object) -> bool:
-    """An application that has made one has imported the SDK."""
-    sdk_class = getattr(sys.modules.get("opentelemetry.sdk.trace"), "TracerProvider", None)
-    return sdk_class is not None and isinstance(provider, sdk_class)
-
-
 def _load_exporter(name: str) -> SpanExporter | None:
-    from importlib.metadata import entry_points
-
     installed = entry_points(group="opentelemetry_traces_exporter")
     if name not in installed.names:
         accepted = ", ".join(sorted({"none", "otlp", *installed.names}))

@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
+from google.rpc.error_details_pb2 import RetryInfo
+from google.rpc.status_pb2 import Status
 
 from otel_torch._export.endpoint import Endpoint
 from otel_torch._export.transport import CREDENTIALS_ADVICE, TLS_ADVICE, USER_AGENT, Reply, Verdict, accepted
@@ -99,10 +102,6 @@ def _retry_delay(error: Any) -> float | None:
     packed, alone = trailers.get("grpc-status-details-bin"), trailers.get("google.rpc.retryinfo-bin")
     if packed is None and alone is None:
         return None
-    from google.protobuf.message import DecodeError
-    from google.rpc.error_details_pb2 import RetryInfo
-    from google.rpc.status_pb2 import Status
-
     try:
         details = Status.FromString(packed or b"").details
         info = next((detail.value for detail in details if detail.Is(RetryInfo.DESCRIPTOR)), alone)

@@ -25,6 +25,7 @@ _RETRYABLE = (429, 502, 503, 504)
 _LONGEST_RESPONSE = 4 << 20
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 _NOT_OTLP = "this is not an OTLP/HTTP receiver; those usually listen on port 4318"
+_OTHER_PROTOCOL = "if this port is for gRPC, set the protocol to grpc; if for TLS, use https://"
 _ADVICE = {401: CREDENTIALS_ADVICE, 403: CREDENTIALS_ADVICE, 404: _NOT_OTLP, 405: _NOT_OTLP}
 
 
@@ -40,6 +41,7 @@ class HttpTransport:
         if endpoint.compression in _WINDOW_BITS:
             self._headers["content-encoding"] = endpoint.compression
         self._connection: http.client.HTTPConnection | None = None
+        self._has_answered = False
 
     def post(self, request: bytes) -> Reply:
         if bits := _WINDOW_BITS.get(self._endpoint.compression):
@@ -67,10 +69,13 @@ class HttpTransport:
 
     def _exchange(self, request: bytes) -> Reply:
         connection = self._connection = self._connection or self._new_connection()
+        if not connection.sock:
+            connection.connect()
         # A server may answer, with 413 above all, and hang up before it has read the request.
         with contextlib.suppress(BrokenPipeError, ConnectionResetError):
             connection.request("POST", self._target, request, self._headers)
         response = connection.getresponse()
+        self._has_answered = True
         body = response.read(_LONGEST_RESPONSE)
         if response.length and len(body) < _LONGEST_RESPONSE:
             raise http.client.IncompleteRead(b"")
@@ -105,15 +110,14 @@ class HttpTransport:
     def _unreachable(self, error: Exception) -> Reply:
         if isinstance(error, TimeoutError):
             return Reply(Verdict.UNREACHABLE, f"no answer in {self._endpoint.timeout:g} s")
-        if isinstance(error, http.client.BadStatusLine) and not isinstance(error, ConnectionError):
-            # An HTTP/2 server opens with a SETTINGS frame, whose length starts with two zeros.
-            advice = (
-                "it speaks gRPC: set the protocol to grpc" if error.line.startswith("\0\0") else _NOT_OTLP
-            )
-            return Reply(Verdict.UNREACHABLE, "the answer is not HTTP/1", advice)
-        about_tls = isinstance(error, (ssl.SSLError, FileNotFoundError, PermissionError))
         detail = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        return Reply(Verdict.UNREACHABLE, detail, TLS_ADVICE if about_tls and self._endpoint.secure else "")
+        hung_up = isinstance(error, ConnectionResetError) and not self._has_answered
+        if isinstance(error, http.client.BadStatusLine) and not isinstance(error, ConnectionError):
+            return Reply(Verdict.UNREACHABLE, "the answer is not HTTP/1", _OTHER_PROTOCOL)
+        if not self._endpoint.secure:
+            return Reply(Verdict.UNREACHABLE, detail, _OTHER_PROTOCOL if hung_up else "")
+        about_tls = hung_up or isinstance(error, (ssl.SSLError, FileNotFoundError, PermissionError))
+        return Reply(Verdict.UNREACHABLE, detail, TLS_ADVICE if about_tls else "")
 
 
 def _tls_context(endpoint: Endpoint) -> ssl.SSLContext:

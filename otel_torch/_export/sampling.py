@@ -9,24 +9,22 @@ from __future__ import annotations
 import os
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from importlib.metadata import entry_points
 
 from opentelemetry import trace
 from opentelemetry.context import Context
+from opentelemetry.sdk.trace import sampling
 
 from otel_torch._faults import warn_once
 from otel_torch._finished import Batch
 from otel_torch._names import Kind
 from otel_torch._pacing import Pacer
 
-if TYPE_CHECKING:
-    from opentelemetry.sdk.trace.sampling import Sampler
-
 _REMEMBERED_TRACES = 8192
 
 
 class TraceSampler:
-    def __init__(self, sampler: Sampler) -> None:
+    def __init__(self, sampler: sampling.Sampler) -> None:
         self._sampler = sampler
         self._decisions: OrderedDict[int, bool] = OrderedDict()
 
@@ -57,13 +55,9 @@ def parent_context(trace_id: int, span_id: int, sampled: bool) -> Context:
 def sampler_from_environment() -> TraceSampler | None:
     if not (name := os.environ.get("OTEL_TRACES_SAMPLER", "").strip()):
         return None
-    from importlib.metadata import entry_points
-
-    from opentelemetry.sdk.trace import sampling
-
     argument = os.environ.get("OTEL_TRACES_SAMPLER_ARG", "").strip()
     base = name.lower().removeprefix("parentbased_")
-    sampler: Sampler
+    sampler: sampling.Sampler
     if base == "traceidratio":
         sampler = sampling.TraceIdRatioBased(_ratio(argument))
     elif base in ("always_on", "always_off"):

@@ -6,15 +6,12 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from opentelemetry import context
 
+from otel_torch._export.sampling import TraceSampler
 from otel_torch._finished import Batch
 from otel_torch._pacing import Pacer
-
-if TYPE_CHECKING:
-    from otel_torch._export.sampling import TraceSampler
 
 # A number of spans, and their place in the ledger from now on.
 Fate = tuple[int, str]

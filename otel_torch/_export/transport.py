@@ -48,7 +48,7 @@ TLS_ADVICE = (
 
 def accepted(response: bytes) -> Reply:
     """The reply for a successful response, which may still reject some of the spans."""
-    # Nearly every response is one of these two, and so protobuf need not be loaded at all.
+    # Nearly every response is one of these two.
     if response in (b"", b"\x0a\x00"):
         return Reply(Verdict.ACCEPTED)
     from google.protobuf.message import DecodeError
