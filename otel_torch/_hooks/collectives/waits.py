@@ -19,7 +19,7 @@ from otel_torch._faults import report_fault
 from otel_torch._hooks.collectives.calls import Call
 from otel_torch._hooks.patches import Patches
 
-# A wait that took longer than this saw the work complete. One that began sooner cannot have missed it by more.
+# A wait that lasts longer saw the work complete. One that begins sooner cannot miss that by more.
 _TOLERANCE_NS = 1_000_000
 
 
