@@ -1,0 +1,117 @@
+"""Puts a span round calls that are rare, so that neither its cost nor an indirection matters."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from time import monotonic_ns
+from types import TracebackType
+from typing import Any, TypeAlias
+
+from opentelemetry.trace import Span
+
+from otel_torch import _compiling
+from otel_torch._compiling import never_compile, transparent
+from otel_torch._faults import report_fault
+from otel_torch._finished import Site
+from otel_torch._hooks.patches import Patches
+from otel_torch._tracing.context import get_context
+from otel_torch._tracing.records import Parent, Record
+from otel_torch._tracing.spans import Block
+from otel_torch._tracing.tracer import Tracer
+
+Function: TypeAlias = Callable[..., Any]
+# Takes a call's arguments, and gives its span or None.
+SpanFor: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], AbstractContextManager[Any] | None]
+
+
+class HostSpan(Block):
+    """A current span on the host's clock, under a parent of the hook's choosing."""
+
+    # False where an exception is how torch goes on, and no failure.
+    can_fail = True
+    on_exit: Callable[[Record], None] | None = None
+
+    def __init__(self, tracer: Tracer, site: Site, parent: Parent) -> None:
+        super().__init__(tracer, site)
+        self.record.parent = parent
+
+    @never_compile
+    def __enter__(self) -> Span:
+        try:
+            self.begin(get_context(), self.record.parent, monotonic_ns(), None)
+        except Exception:
+            report_fault("starting a span")
+        return self
+
+    @never_compile
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        super().__exit__(kind, error if self.can_fail else None, traceback)
+        try:
+            if self.on_exit is not None:
+                self.on_exit(self.record)
+        except Exception:
+            report_fault("ending a span")
+
+
+def spanning(patches: Patches, span_for: SpanFor) -> Callable[[Function], Function]:
+    """A maker of wrappers, for `Patches.wrap` or `wrap_inside`."""
+
+    def wrap(function: Function) -> Function:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if _compiling.is_dynamo_compiling():
+                return function(*args, **kwargs)
+            span = guarded(span_for, args, kwargs) if patches.active else None
+            if span is None:
+                return function(*args, **kwargs)
+            with span:
+                return function(*args, **kwargs)
+
+        return wrapper
+
+    return wrap
+
+
+@never_compile
+def guarded(function: Function, *args: Any) -> Any:
+    """Run a function of ours where neither dynamo nor the application can be troubled by it."""
+    try:
+        return function(*args)
+    except Exception:
+        report_fault("tracing set-up or a pause")
+        return None
+
+
+def wrap_inside(patches: Patches, decorated: Any, make_wrapper: Callable[[Function], Function]) -> None:
+    """Wrap the function that one of torch's decorators calls.
+
+    The public name stays the same object, so it is traced under whatever name it was imported, and pickles.
+    """
+    while "func" not in decorated.__code__.co_freevars or decorated.__globals__["__name__"][:6] != "torch.":
+        decorated = decorated.__wrapped__
+    cell = decorated.__closure__[decorated.__code__.co_freevars.index("func")]
+    original = cell.cell_contents
+    cell.cell_contents = _StandIn(original, transparent(make_wrapper(original)))
+    patches.on_undo(lambda: setattr(cell, "cell_contents", original))
+
+
+class _StandIn:
+    """Equal to the function that it replaces, since `fully_shard` keys each module's state by that."""
+
+    def __init__(self, original: Function, wrapper: Function) -> None:
+        functools.update_wrapper(self, original)
+        self._original = original
+        self._wrapper = wrapper
+
+    @transparent
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other == self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
