@@ -8,18 +8,19 @@ from collections.abc import Iterable, Mapping
 from itertools import accumulate
 
 from otel_torch import _names
+from otel_torch._analysis.attempts import by_attempt
 from otel_torch._analysis.breakdown import PauseInterval, divide, pause_of
 from otel_torch._analysis.collectives import Calls
 from otel_torch._analysis.model import Attempt, Run, Share, Step
 from otel_torch._analysis.numbers import median
-from otel_torch._analysis.spans import UNNAMED, Piece, Span, SpanStore
+from otel_torch._analysis.spans import Piece, Span, SpanStore
 from otel_torch._analysis.stalls import find_stalls, stall_pauses
 from otel_torch._analysis.weights import mark_warm_up, weigh
 from otel_torch._names import Kind
 
 
 def assemble(store: SpanStore, run_id: str) -> Run:
-    attempts = [_attempt(name, pieces, store.steps) for name, pieces in _by_attempt(store, run_id).items()]
+    attempts = [_attempt(name, pieces, store.steps) for name, pieces in by_attempt(store, run_id)]
     if store.steps is not None:
         attempts = [attempt for attempt in attempts if attempt.steps or attempt.stalls]
     attempts.sort(key=lambda attempt: attempt.start)
@@ -37,32 +38,6 @@ def assemble(store: SpanStore, run_id: str) -> Run:
         (max(step.end for step in steps) - steps[0].start) / steps_run if steps else 0,
         steps_run,
     )
-
-
-def _by_attempt(store: SpanStore, run_id: str) -> dict[str, list[Piece]]:
-    attempts: dict[str, list[Piece]] = defaultdict(list)
-    named: dict[tuple[int, str], list[Piece]] = defaultdict(list)
-    unnamed = []
-    for piece in store.pieces.values():
-        if piece.process.run_id == UNNAMED and run_id != UNNAMED:
-            unnamed.append(piece)
-            continue
-        named[piece.rank, piece.process.machine].append(piece)
-        if piece.process.run_id == run_id:
-            attempts[piece.process.attempt].append(piece)
-    # Under an application's provider, a trace whose topmost span never ended names no run. It belongs
-    # with what the same rank sent last before it.
-    for piece in unnamed:
-        start = _start(piece)
-        earlier = [other for other in named[piece.rank, piece.process.machine] if _start(other) <= start]
-        if earlier and (process := max(earlier, key=_start).process).run_id == run_id:
-            piece.process = process
-            attempts[process.attempt].append(piece)
-    return attempts
-
-
-def _start(piece: Piece) -> int:
-    return min([span.start for span in piece.spans.values()])
 
 
 def _attempt(name: str, pieces: list[Piece], window: range | None) -> Attempt:
@@ -84,8 +59,8 @@ def _attempt(name: str, pieces: list[Piece], window: range | None) -> Attempt:
         loose = _keep_within_steps(attempt, loose)
         shares = [*attempt.passes, *(share for step in attempt.steps for share in step.shares.values())]
     offsets = {rank: attempt.offset(rank) for rank in machines}
-    attempt.start = min((_start(piece) - offsets[piece.rank] for piece in attempt.pieces), default=0)
-    attempt.end = max((_end(piece) - offsets[piece.rank] for piece in attempt.pieces), default=0)
+    attempt.start = min((piece.start - offsets[piece.rank] for piece in attempt.pieces), default=0)
+    attempt.end = max((piece.end - offsets[piece.rank] for piece in attempt.pieces), default=0)
 
     _divide_all(attempt, shares, loose, calls.transfer_times())
     for step in attempt.steps:
@@ -95,10 +70,6 @@ def _attempt(name: str, pieces: list[Piece], window: range | None) -> Attempt:
     weigh(attempt)
     mark_warm_up(attempt, window)
     return attempt
-
-
-def _end(piece: Piece) -> int:
-    return max([span.end for span in piece.spans.values()])
 
 
 def _steps(attempt: Attempt, shares: list[Share]) -> list[Step]:
@@ -128,7 +99,7 @@ def _keep_within_steps(attempt: Attempt, loose: list[Piece]) -> list[Piece]:
 
     def within(piece: Piece) -> bool:
         offset = attempt.offset(piece.rank)
-        return _start(piece) - offset <= last and _end(piece) - offset > first
+        return piece.start - offset <= last and piece.end - offset > first
 
     attempt.pieces = list(filter(within, attempt.pieces))
     attempt.passes = [share for share in attempt.passes if within(share.piece)]

@@ -6,10 +6,9 @@ Tempo's traces are fetched by a pool of threads; only the calling thread touches
 
 from __future__ import annotations
 
-import contextlib
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta, timezone
 from typing import Any, TypeVar
@@ -20,7 +19,7 @@ from otel_torch._analysis.files import SourceError
 from otel_torch._analysis.formats import SHAPE_ERRORS, Document, NotTraces, documents_in, shape_problem
 from otel_torch._analysis.loading import Loaded
 from otel_torch._analysis.query_api import QueryApi
-from otel_torch._analysis.spans import UNNAMED, SpanStore
+from otel_torch._analysis.spans import SpanStore, newest_run
 from otel_torch._analysis.wording import counted
 
 _Content = TypeVar("_Content")
@@ -93,18 +92,10 @@ def _narrowed(
             raise NotTraces(f"more than {most:,} traces at one moment")
 
 
-def _sample(documents: Iterable[Document]) -> SpanStore:
-    sample = SpanStore()
-    for document in documents:
-        with contextlib.suppress(*SHAPE_ERRORS):
-            sample.add(document)
-    return sample
-
-
-def _latest(sample: SpanStore) -> tuple[int, str] | None:
-    """When the newest of our spans ended, and its run."""
-    pieces = (piece for piece in sample.pieces.values() if piece.process.run_id != UNNAMED)
-    return max(((span.end, p.process.run_id) for p in pieces for span in p.spans.values()), default=None)
+def _services_in(documents: list[Document]) -> set[str]:
+    resources = (part.get("resource", {}) for document in documents for part in document["resourceSpans"])
+    items = (item for resource in resources for item in resource.get("attributes", ()))
+    return {item["value"].get("stringValue") for item in items if item["key"] == "service.name"}
 
 
 class _Jaeger:
@@ -117,10 +108,9 @@ class _Jaeger:
         runs, met = [], set()
         for service in self._services:
             for documents in self._search(service) if service not in met else ():
-                sample = _sample(documents)
-                met |= {piece.process.service for piece in sample.pieces.values()}
-                if latest := _latest(sample):
+                if latest := newest_run(documents):
                     runs.append(latest)
+                    met |= _services_in(documents)
                 if latest or (documents and not self._trains(service)):
                     break
         return max(runs)[1] if runs else None
@@ -150,7 +140,7 @@ class _Jaeger:
 
     def _is_ours(self, service: str) -> bool:
         """A busy service of another kind must not be downloaded whole."""
-        return self._trains(service) or bool(_sample(self._ask(service, {}, *self._window, 5)[1]).pieces)
+        return self._trains(service) or bool(newest_run(self._ask(service, {}, *self._window, 5)[1]))
 
     def _trains(self, service: str) -> bool:
         return any(name.partition(" ")[0] == _names.Kind.RANK for name in self._operations(service))
@@ -192,7 +182,7 @@ class _Tempo:
 
     def newest_run(self) -> str | None:
         traces = (self._trace(trace_id) for ids in self._search('!= ""') for trace_id in ids)
-        return next((latest[1] for documents in traces if (latest := _latest(_sample(documents)))), None)
+        return next((latest[1] for documents in traces if (latest := newest_run(documents))), None)
 
     def documents(self, run_id: str) -> Iterator[Document]:
         found = self._search(f"= {json.dumps(run_id, ensure_ascii=False)}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -40,10 +39,12 @@ def hints(phase: str, delays: list[Delay]) -> tuple[str, dict[str, Any]]:
 
 def batch_size(share: Share) -> int:
     """The elements in the batch's first tensor; 0 if unknown."""
-    if _names.BATCH_SHAPE not in share.span.attributes:
-        return 0
-    first = re.search(r"\d{1,9}(?:\s*[,x]\s*\d{1,9}){0,7}", share.span.text(_names.BATCH_SHAPE))
-    return math.prod(map(int, re.findall(r"\d+", first[0]))) if first else 0
+    shape = share.span.items(_names.BATCH_SHAPE)
+    return (
+        math.prod(shape)
+        if 0 < len(shape) <= 8 and all(type(n) is int and 0 <= n < 2**32 for n in shape)
+        else 0
+    )
 
 
 def _with_peers(delays: list[Delay]) -> Iterator[tuple[Share, Share]]:

@@ -25,7 +25,7 @@ def caveats(run: Run) -> Iterator[str]:
             "other ranks, and a straggler there may go unseen."
         )
     if left_out := sum(share.span.number(_names.LEFT_OUT_SPANS) or 0 for share in shares):
-        yield f"The cap on a trace's size left out {counted(left_out, 'span')}."
+        yield f"The cap on a trace's size left out {counted(left_out, 'span')}; their time counts as work."
 
 
 def _sampling(attempt: Attempt) -> Iterator[str]:

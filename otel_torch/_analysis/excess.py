@@ -49,7 +49,7 @@ class Comparison:
     def __init__(self, run: Run, phase: str, group: list[tuple[Step, dict[int, Share]]]) -> None:
         self.phase = phase
         self._step_time = run.step_time
-        self._rows = [Row(step, _work(shares, phase)) for step, shares in group]
+        self._rows = [Row(step, _work(step, shares, phase)) for step, shares in group]
         self.ranks = sorted({rank for row in self._rows for rank in row.work})
         measured = [row for row in self._rows if not row.step.warm_up]
         self._typical = [row for row in measured if row.step.typical]
@@ -127,13 +127,16 @@ class Comparison:
         return sum(median(work.values()) * step.weight for step, work in rows) / weight if rows else 0
 
 
-def _work(shares: dict[int, Share], phase: str) -> dict[int, float]:
+def _work(step: Step, shares: dict[int, Share], phase: str) -> dict[int, float]:
     work: dict[int, float] = {rank: share.work.get(phase, 0) for rank, share in shares.items()}
     if unsure := [rank for rank, share in shares.items() if phase in share.unsure]:
-        # The phase may hold waiting. Waiting evens out the ranks' steps, so only the part of an excess
-        # that made the rank's whole step longer can be its own.
-        level = quantile(work.values(), 0.25)
+        # The phase may hold waiting, and ranks that wait finish together. So only as much of an excess
+        # counts as made the rank's step both longer and later.
+        ends = {rank: share.span.end - step.attempt.offset(rank) for rank, share in shares.items()}
+        level, end = quantile(work.values(), 0.25), median(ends.values())
         length = median(share.duration for share in shares.values())
         for rank in unsure:
-            work[rank] = min(work[rank], level + max(0, shares[rank].duration - length))
+            work[rank] = min(
+                work[rank], level + max(0, min(shares[rank].duration - length, ends[rank] - end))
+            )
     return work

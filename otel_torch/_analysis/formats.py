@@ -54,7 +54,7 @@ def _from_otlp(resources: list[Any]) -> Document:
             resource["scopeSpans"] = resource.pop("instrumentationLibrarySpans")
         for scope in resource.setdefault("scopeSpans", []):
             for span in scope.setdefault("spans", []):
-                if len(span["traceId"]) != 32 or isinstance(span.get("kind"), str):
+                if len(span["traceId"]) != 32 or type(span.get("kind")) is str:
                     _mend_protobuf_spelling(span)
     return {"resourceSpans": resources}
 

@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 from otel_torch._analysis.files import (
@@ -17,8 +18,8 @@ from otel_torch._analysis.files import (
     numbered_documents,
     read_documents,
 )
-from otel_torch._analysis.formats import SHAPE_ERRORS, shape_problem
-from otel_torch._analysis.spans import UNNAMED, SpanStore
+from otel_torch._analysis.formats import SHAPE_ERRORS, Document, shape_problem
+from otel_torch._analysis.spans import UNNAMED, SpanStore, newest_run
 from otel_torch._analysis.wording import counted, joined
 from otel_torch._export.disk import run_folder
 
@@ -42,7 +43,7 @@ class Loaded:
     def choose_run(self, source: str) -> str:
         """The run asked for, or the newest. Raises `SourceError` if there is none."""
         store = self.store
-        found = store.run_ids()
+        found = list(store.run_ends())
         others = [*found, *sorted(store.runs_passed_over - set(found))]
         if store.run_id in found or (store.run_id is None and found):
             chosen = store.run_id or found[0]
@@ -133,14 +134,12 @@ def _other_runs_folders(paths: list[Path], store: SpanStore) -> set[Path]:
 
 def _peek(folder: Path, files: list[Path]) -> tuple[int, str] | None:
     """When the folder's latest files were begun, and its run; None if it is not a run's own folder."""
-    sample = SpanStore()
+    firsts: list[Document] = []
     for path in sorted(files, key=_modified)[-_FILES_TO_PEEK_AT:]:
-        with contextlib.suppress(SourceError, *SHAPE_ERRORS):
-            sample.add(next(read_documents(path), {"resourceSpans": []}))
-    run_ids = sample.run_ids()
-    if len(run_ids) != 1 or run_folder(folder.parent, run_ids[0]) != folder:
-        return None
-    return max(span.end for piece in sample.pieces.values() for span in piece.spans.values()), run_ids[0]
+        with contextlib.suppress(SourceError):
+            firsts += islice(read_documents(path), 1)
+    run = newest_run(firsts)
+    return run if run and run_folder(folder.parent, run[1]) == folder else None
 
 
 def _modified(path: Path) -> float:

@@ -9,12 +9,13 @@ from otel_torch import _names
 from otel_torch._analysis.excess import phases_of
 from otel_torch._analysis.model import MS, OTHER, Run, Share, Step
 from otel_torch._analysis.numbers import covered, median
-from otel_torch._analysis.spans import SERVER, Span
+from otel_torch._analysis.spans import Span
 from otel_torch._analysis.wording import duration, listed, place
 from otel_torch._names import Kind, Phase
 
 _ALWAYS_SHOWN = (Phase.DATA, Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER)
 _IN_ORDER = (Phase.DATA, Phase.FORWARD, Phase.LOSS, Phase.GRAPH, Phase.BACKWARD, Phase.OPTIMIZER)
+_LISTED_OUTSIDE_STEPS = (Kind.USER, Kind.SETUP, Kind.RANK, Kind.MODULE, Kind.PHASE)
 _SLOWEST = 5
 
 
@@ -147,20 +148,14 @@ def call_times(run: Run) -> tuple[list[CallTimes], list[CallTimes]]:
     for piece in pieces:
         if piece in in_steps and piece.trace_id not in remote:
             continue
-        children: dict[str, list[Span]] = defaultdict(list)
+        children: dict[int, list[Span]] = defaultdict(list)
         for span in piece.spans.values():
             children[span.parent_id].append(span)
         for span in piece.spans.values():
             if name := _call_path(span):
                 table, key = rpc, (name, piece.node_id)
-            elif span.step is None and span.kind in (
-                Kind.USER,
-                Kind.SETUP,
-                Kind.EVAL,
-                Kind.MODULE,
-                Kind.PHASE,
-            ):
-                table, key = outside, (span.name, None)
+            elif span.step is None and span.kind in _LISTED_OUTSIDE_STEPS:
+                table, key = outside, (span.text(_names.PASS) or span.name, None)
             else:
                 continue
             inside = ((max(c.start, span.start), min(c.end, span.end)) for c in children[span.span_id])
@@ -174,7 +169,7 @@ def call_times(run: Run) -> tuple[list[CallTimes], list[CallTimes]]:
 def _call_path(span: Span) -> str:
     path, name = span.text(_names.RPC_PATH), span.name
     if span.kind == Kind.RPC:
-        if span.span_kind == SERVER and path:
+        if span.is_server and path:
             return path
         method = span.text(_names.RPC_METHOD) or name
         ends = f"{span.text(_names.RPC_CALLER)} -> {span.text(_names.RPC_CALLEE)}"

@@ -96,7 +96,7 @@ def _times(share: Share | None, phases: list[str]) -> list[int] | None:
 def _timeline(attempt: Attempt, pieces: Iterable[Piece]) -> str:
     """Packed by itself, so that the page unpacks only the step that is looked at."""
     aligned = [(piece, attempt.offset(piece.rank)) for piece in sorted(pieces, key=lambda piece: piece.rank)]
-    origin = min(span.start - offset for piece, offset in aligned for span in piece.spans.values())
+    origin = min(piece.start - offset for piece, offset in aligned)
     ranks = []
     for piece, offset in aligned:
         rows: dict[tuple[str, int, int], list[list[Any]]] = defaultdict(list)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from sys import intern
 from typing import Any
@@ -13,12 +14,13 @@ from otel_torch._analysis.files import MAX_NESTING, TOO_DEEP
 from otel_torch._analysis.formats import SHAPE_ERRORS, Document, NotTraces
 
 UNNAMED = "unnamed"
-SERVER, CLIENT = 2, 3
 
-_NO_ATTRIBUTES: Mapping[str, Any] = {}
+_SERVER = 2
+_NOTHING: Mapping[str, Any] = {}
+_ON_EVERY_SPAN = frozenset((_names.KIND, _names.RANK, _names.STEP, _names.NODE_ID, _names.CLOCK))
 # Lists of ranks are built in full, so a damaged number must not size them.
 MAX_RANKS = 2**20
-_IDENTITY = (_names.RUN_ID, _names.RUN_ATTEMPT, _names.WORLD_SIZE, _names.NODE_RANK, _names.LOCAL_RANK)
+_IDENTITY = {_names.RUN_ID, _names.RUN_ATTEMPT, _names.WORLD_SIZE, _names.NODE_RANK, _names.LOCAL_RANK}
 
 
 @dataclass(slots=True, eq=False)
@@ -27,10 +29,10 @@ class Span:
     kind: str
     start: int
     end: int
-    span_id: str
-    parent_id: str
+    span_id: int
+    parent_id: int
     step: int | None
-    span_kind: int
+    is_server: bool
     error: str | None
     attributes: Mapping[str, Any]  # without those that every span has
 
@@ -40,15 +42,16 @@ class Span:
     def number(self, key: str) -> int | None:
         return _whole(self.attributes.get(key))
 
-    def texts(self, key: str) -> list[str]:
+    def items(self, key: str) -> list[Any]:
         value = self.attributes.get(key, [])
         if isinstance(value, str):
             # Jaeger stores an array as its JSON text.
-            try:
+            with contextlib.suppress(ValueError, RecursionError):
                 value = json.loads(value)
-            except (ValueError, RecursionError):
-                return [value]
-        return [str(item) for item in value] if isinstance(value, list) else [str(value)]
+        return value if isinstance(value, list) else [value]
+
+    def texts(self, key: str) -> list[str]:
+        return [str(item) for item in self.items(key)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +71,9 @@ class Piece:
     rank: int
     node_id: int | None
     process: Process
-    spans: dict[str, Span] = field(default_factory=dict)  # by id, so that a span sent twice counts once
+    start: int
+    end: int
+    spans: dict[int, Span] = field(default_factory=dict)  # by id, so that a span sent twice counts once
 
 
 class SpanStore:
@@ -102,14 +107,12 @@ class SpanStore:
         if problem:
             raise problem
 
-    def run_ids(self) -> list[str]:
-        """Newest first, by their last span."""
-        latest: dict[str, int] = {}
+    def run_ends(self) -> dict[str, int]:
+        """When each run's last span ended, newest run first."""
+        ends: dict[str, int] = {}
         for piece in self.pieces.values():
-            end = max(span.end for span in piece.spans.values())
-            if end > latest.get(piece.process.run_id, 0):
-                latest[piece.process.run_id] = end
-        return sorted(latest, key=lambda run_id: (run_id != UNNAMED, latest[run_id]), reverse=True)
+            ends[piece.process.run_id] = max(piece.end, ends.get(piece.process.run_id, 0))
+        return dict(sorted(ends.items(), key=lambda run: (run[0] != UNNAMED, run[1]), reverse=True))
 
     def _process(self, attributes: Mapping[str, Any]) -> Process:
         host, node = attributes.get("host.name"), attributes.get(_names.NODE_RANK, 0)
@@ -124,61 +127,76 @@ class SpanStore:
 
     def _add_span(self, raw: dict[str, Any], process: Process, resource: Mapping[str, Any]) -> None:
         """Runs once for each span, so it is written for speed."""
-        values = {item["key"]: item.get("value") for item in raw.get("attributes", ())}
-        take = values.pop
-        if (kind := take(_names.KIND, None)) is None:
+        kind = rank = step = node_id = None
+        attributes: dict[str, Any] = {}
+        for item in raw.get("attributes", ()):
+            key, value = item["key"], item.get("value", _NOTHING)
+            if key not in _ON_EVERY_SPAN:
+                attributes[intern(key)] = int(value["intValue"]) if "intValue" in value else _value(value)
+            elif key == _names.KIND:
+                kind = intern(value["stringValue"])
+            elif key == _names.RANK:
+                rank = int(value.get("intValue") or _value(value))
+            elif key == _names.STEP:
+                step = int(value.get("intValue") or _value(value))
+            elif key == _names.NODE_ID:
+                node_id = value
+        if kind is None:
             self.foreign += 1
             return
-        if (step := take(_names.STEP, None)) is not None:
-            step = int(step.get("intValue") or _value(step))
-            if self.steps is not None and step not in self.steps:
-                self.outside_steps += 1
-                return
-        rank = take(_names.RANK)
-        rank = int(rank.get("intValue") or _value(rank))
-        node_id = take(_names.NODE_ID, None)
-        take(_names.CLOCK, None)
+        if self.steps is not None and step is not None and step not in self.steps:
+            self.outside_steps += 1
+            return
         start, end = int(raw["startTimeUnixNano"]), int(raw["endTimeUnixNano"])
         if not 0 < start <= end < 2**64:
             raise NotTraces(f"the span {str(raw.get('name'))[:40]!r} has impossible times")
-        if not 0 <= rank < MAX_RANKS:
-            raise NotTraces(f"{_names.RANK} is not between 0 and {MAX_RANKS - 1}")
-        attributes = _NO_ATTRIBUTES
-        if values:
-            attributes = {intern(key): _value(value) for key, value in values.items()}
-            if _names.RUN_ID in attributes:
-                # An application's provider has its own resource, so only topmost spans name the run.
-                if process.run_id == UNNAMED:
-                    process = self._process({**resource, **attributes})
-                for key in _IDENTITY:
-                    attributes.pop(key, None)
-        status = raw.get("status")
+        if rank is None or not 0 <= rank < MAX_RANKS:
+            raise NotTraces(f"{_names.RANK} is missing, or not between 0 and {MAX_RANKS - 1}")
+        if _names.RUN_ID in attributes:
+            # An application's provider has its own resource, so only topmost spans name the run.
+            if process.run_id == UNNAMED:
+                process = self._process({**resource, **attributes})
+            attributes = {key: value for key, value in attributes.items() if key not in _IDENTITY}
+        status, span_id = raw.get("status"), int(raw["spanId"], 16)
         span = Span(
             intern(raw.get("name", "")),
-            intern(kind["stringValue"]),
+            kind,
             start,
             end,
-            raw["spanId"].lower(),
-            raw.get("parentSpanId", "").lower(),
+            span_id,
+            int(raw.get("parentSpanId") or "0", 16),
             step,
-            raw.get("kind", 1),
+            raw.get("kind") == _SERVER,
             str(status.get("message", "")) if status and status.get("code") == 2 else None,
-            attributes,
+            attributes or _NOTHING,
         )
-        trace_id = raw["traceId"].lower()
-        if (piece := self.pieces.get((trace_id, rank))) is None:
-            piece = Piece(intern(trace_id), rank, _whole(_value(node_id)), process)
+        key = raw["traceId"].lower(), rank
+        if (piece := self.pieces.get(key)) is None:
+            piece = Piece(intern(key[0]), rank, _whole(_value(node_id)), process, start, end)
             self.pieces[piece.trace_id, rank] = piece
-        elif piece.process.run_id == UNNAMED:
+        elif piece.process is not process and piece.process.run_id == UNNAMED:
             piece.process = process
-        piece.spans[span.span_id] = span
+        if start < piece.start:
+            piece.start = start
+        if end > piece.end:
+            piece.end = end
+        piece.spans[span_id] = span
+
+
+def newest_run(documents: Iterable[Document]) -> tuple[int, str] | None:
+    """When the newest of our spans in a sample ended, and its run. Damage is left for the real reading."""
+    sample = SpanStore()
+    for document in documents:
+        with contextlib.suppress(*SHAPE_ERRORS):
+            sample.add(document)
+    return next(((end, run_id) for run_id, end in sample.run_ends().items() if run_id != UNNAMED), None)
 
 
 def _decoded(items: Any, depth: int = 0) -> dict[str, Any]:
     return {item["key"]: _value(item.get("value"), depth) for item in items}
 
 
-def _value(value: dict[str, Any] | None, depth: int = 0) -> Any:
+def _value(value: Mapping[str, Any] | None, depth: int = 0) -> Any:
     if not value:
         return ""
     if "intValue" in value:

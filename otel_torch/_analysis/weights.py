@@ -9,7 +9,7 @@ from otel_torch._analysis.model import Attempt, Step
 from otel_torch._analysis.numbers import median
 
 # From this many times the usual length, the tracer exports a step whatever the sampling.
-_SLOW = 1.5
+_SLOW = 2
 # The first step allocates and compiles; in the second, DDP rebuilds its buckets.
 _WARM_UP = 2
 _LONGEST_WARM_UP = 10

@@ -150,10 +150,10 @@ class StepCharts {
   drawHeat() {
     const context = pen(byId("heat"), this.heatHeight + AXIS);
     const cells = this.columns.map((column) => this.rows.map((row) => this.worst(column, row).value));
-    // In a healthy job, noise must not look like trouble.
-    const least = byId("metric").selectedIndex ? 0 : data.stepTime / 4;
-    const top = Math.max(least, this.scaleTop((column) => Math.max(...cells[column])));
-    byId("ramp-top").textContent = duration(top);
+    // Between ranks the scale is fixed, so that noise stays pale and a steady delay shows beside rare long ones.
+    const betweenRanks = byId("metric").selectedIndex === 0 && data.ranks.length > 1;
+    const top = betweenRanks ? data.stepTime / 2 || 1 : this.scaleTop((column) => Math.max(...cells[column]));
+    byId("ramp-top").textContent = `${duration(top)} or more`;
     const [cold, warm, hot] = ["cold", "warm", "hot"].map(themed);
     const shades = Array.from({ length: 41 }, (_, level) =>
       level <= 20

@@ -17,9 +17,10 @@ function stepButton(traceId, rank) {
   return [element("button", { onclick }, `step ${data.steps[index].number}`)];
 }
 
-function findingItem({ kind, cost_ms_per_step: cost, message, trace_ids: traces, ranks, details }) {
+function findingItem({ kind, cost_ms_per_step: cost, message, trace_ids: traces, ranks, phase, details }) {
   const bar = element("div", { className: "bar" }, element("h2", {}, kind.replace("_", " ")));
-  if (cost !== null) bar.append(`${duration(cost * 1000)} a step`);
+  const who = ranks.length > 1 ? `${ranks.length} ranks` : ranks.length && `rank ${ranks[0]}`;
+  bar.append([who, phase, cost !== null && `${duration(cost * 1000)} a step`].filter(Boolean).join(" · "));
   bar.append(...traces.flatMap((id) => stepButton(id, ranks[0])));
   if (traces.length) bar.append(element("span", { className: "hint" }, traceLink(traces[0])));
   const item = element("li", { className: kind }, bar);

@@ -1,0 +1,76 @@
+"""Time and memory of `otel-torch report` on files of growing size.
+
+    python benchmarks/report_speed.py [--quick] [--ranks N]
+
+The files come from a simulated DDP job with a slow loader on one rank, which each report must find.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+sys.path.insert(0, str(ROOT))
+
+from tests.report.synthetic import Delay, Job, write_lines  # noqa: E402
+
+SPANS_IN_A_SHARE = 7
+# Files are finished and named for their steps, as a long job's are.
+FILES_FOR_A_RANK = 4
+
+
+def write(folder, ranks, part, steps):
+    first = part * steps
+    job = Job(ranks, steps, first_step=first, start_s=first * 0.2, delays=[Delay("data", 30, [1])], seed=part)
+    for rank, spans in job.spans().items():
+        path = folder / f"rank{rank}-{part}.steps-{first}-{first + steps - 1}.jsonl"
+        write_lines(path, job.documents(rank, spans))
+
+
+def measure(label, spans, folder, *flags):
+    command = [sys.executable, "-m", "otel_torch", "report", folder, "--json", *flags]
+    began = time.monotonic()
+    with tempfile.TemporaryFile() as output:
+        child = subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL, cwd=ROOT)
+        _, status, usage = os.wait4(child.pid, 0)
+        child.returncode, wall = status, time.monotonic() - began
+        output.seek(0)
+        finding = json.load(output)["findings"][0]
+    assert (finding["ranks"], finding["phase"]) == ([1], "data"), finding
+    cpu = usage.ru_utime + usage.ru_stime
+    print(f"{label:22} {spans:10,} {wall:8.1f} {cpu:8.1f} {usage.ru_maxrss / 1024:8.0f}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--quick", action="store_true", help="10,000 spans instead of a million")
+    parser.add_argument("--ranks", type=int, default=32)
+    arguments = parser.parse_args()
+    total = 10_000 if arguments.quick else 1_000_000
+    steps = -(-total // (SPANS_IN_A_SHARE * arguments.ranks * FILES_FOR_A_RANK))
+    in_a_part = steps * arguments.ranks * SPANS_IN_A_SHARE
+
+    print(f"{'':22} {'spans':>10} {'wall s':>8} {'CPU s':>8} {'peak MB':>8}")
+    with tempfile.TemporaryDirectory() as directory:
+        folder = Path(directory)
+        for part in range(FILES_FOR_A_RANK):
+            # In another process, since a child's peak memory starts at its parent's.
+            writer = multiprocessing.Process(target=write, args=(folder, arguments.ranks, part, steps))
+            writer.start()
+            writer.join()
+            if part != 2:
+                measure("report", in_a_part * (part + 1), folder)
+        spans = in_a_part * FILES_FOR_A_RANK
+        measure("--steps, one quarter", spans, folder, "--steps", f"{steps}:{2 * steps}")
+        measure("--html", spans, folder, "--html", folder / "page.html")
+        print(f"the page: {(folder / 'page.html').stat().st_size / 1e6:.1f} MB")
+
+
+if __name__ == "__main__":
+    main()
