@@ -2,6 +2,9 @@
 
 Only the application's own threads call `notice`, `confirm` and `join`, which use the store: the
 pipeline thread could be held up there behind a blocking call of the application's. Any thread reads `source`.
+
+An RPC job takes in more processes than a process group beside it, so it gives the rank, the run and the
+attempt. The group then only says who shares step traces: RPC workers do not step in time with each other.
 """
 
 from __future__ import annotations
@@ -15,7 +18,15 @@ from typing import Any
 
 from otel_torch import _names
 from otel_torch._cluster.agreement import claim_attempt, first_value, new_attempt_id
-from otel_torch._cluster.placement import PROCESS_GROUP, Placement, default_group, find_placement
+from otel_torch._cluster.placement import (
+    PROCESS_GROUP,
+    RPC,
+    Placement,
+    default_group,
+    find_placement,
+    from_rpc_agent,
+    has_rpc_agent,
+)
 from otel_torch._cluster.resource import describe_process
 from otel_torch._faults import warn_once
 from otel_torch._finished import Source
@@ -23,12 +34,13 @@ from otel_torch._settings import Settings
 
 _HANDED_DOWN = "otel_torch.identity"
 _inherited_group = 0
+_inherited_agent = False
 
 
 def disown_group() -> None:
     """Call in a forked child."""
-    global _inherited_group
-    _inherited_group = id(default_group())
+    global _inherited_group, _inherited_agent
+    _inherited_group, _inherited_agent = id(default_group()), has_rpc_agent()
 
 
 def is_starting_child() -> bool:
@@ -53,8 +65,9 @@ class Identity:
         self._given_name = settings.run_id or _slurm_job()
         self._run_id = self._given_name
         self._placement: Placement | None = None
-        self._node_id: int | None = None
+        self._in_group = Placement()
         self._group_id = 0
+        self._has_agent = False
         self._confirmed = False
         self._source: Source | None = None
 
@@ -65,9 +78,15 @@ class Identity:
     @property
     def settled(self) -> bool:
         """False while this is one of several ranks that have yet to meet."""
-        if self._placement is not None or self._confirmed or self._from_parent():
+        if self._placement is not None or self._confirmed:
             return True
-        return find_placement().world_size == 1
+        return not _is_spawned_rank() and bool(self._from_parent() or find_placement().world_size == 1)
+
+    @property
+    def peers(self) -> tuple[int, int]:
+        """This process's place among those that share step traces, and how many they are."""
+        place = self._in_group if self._is_rpc_worker else self.source()
+        return place.rank, place.world_size
 
     @property
     def is_helper(self) -> bool:
@@ -75,7 +94,9 @@ class Identity:
         return self._placement is None and bool(self._from_parent())
 
     def notice(self) -> None:
-        """Join the default process group's job, if there is a new one. Otherwise it costs next to nothing."""
+        """Join the RPC job or the default process group, if new. Otherwise it costs next to nothing."""
+        if has_rpc_agent() is not self._has_agent:
+            self.notice_rpc_agent()
         group = default_group()
         if group is not None and id(group) != self._group_id:
             self._group_id = id(group)
@@ -94,20 +115,30 @@ class Identity:
             self._group_id = id(group)
             self._join_group()
 
-    def join(self, store: Any, placement: Placement, node_id: int | None = None) -> None:
+    def notice_rpc_agent(self) -> None:
+        """Join the RPC job, if there is one, even if this process has joined one before."""
+        with self._lock:
+            if has_rpc_agent() and not _inherited_agent and not _is_loader_worker():
+                from torch.distributed.rpc import api
+
+                agent = api._get_current_rpc_agent()
+                self.join(getattr(agent, "store", None), from_rpc_agent(agent))
+            self._has_agent = has_rpc_agent()
+
+    def expect_rpc_agent(self, store: Any, rank: int) -> None:
+        """Before `init_rpc`'s barrier: a run that a process group has begun becomes the whole job's."""
+        with self._lock:
+            if self._placement is not None:
+                self._agree(store, Placement(rank, source=RPC))
+
+    def join(self, store: Any, placement: Placement) -> None:
         """Agree with the other ranks on the attempt and the run."""
         with self._lock:
-            self._placement = placement
-            self._node_id = self._node_id if node_id is None else node_id
-            try:
-                scope = f"{self._given_name}/{placement.world_size}"
-                self._attempt = claim_attempt(store, scope, placement.rank, self._token, new_attempt_id())
-                self.seed = self._attempt
-                if self._given_name is None:
-                    earlier = self._run_id or self._from_parent().get("run_id")
-                    self._run_id = first_value(store, "otel_torch/run", earlier or self._attempt)
-            except Exception as error:
-                warn_once("the job's store cannot be used (%s), so ranks may not share traces", error)
+            if placement.source != RPC:
+                self._in_group = placement
+            if placement.source == RPC or not self._is_rpc_worker:
+                self._placement = placement
+            self._agree(store, placement)
             self._source = None
             self.source()
 
@@ -123,12 +154,32 @@ class Identity:
         if not is_starting_child():
             self._describe()
 
+    @property
+    def _is_rpc_worker(self) -> bool:
+        return self._placement is not None and self._placement.source == RPC
+
+    def _agree(self, store: Any, placement: Placement) -> None:
+        by_rpc = placement.source == RPC
+        # A dynamic RPC group's size differs from one worker's arrival to the next.
+        scope = f"{self._given_name}/{RPC if by_rpc else placement.world_size}"
+        proposal = self._attempt if by_rpc else new_attempt_id()
+        try:
+            attempt = claim_attempt(store, scope, placement.rank, self._token, proposal)
+            if not by_rpc:
+                self.seed = attempt
+            if by_rpc or not self._is_rpc_worker:
+                self._attempt = attempt
+                if self._given_name is None:
+                    earlier = self._run_id or self._from_parent().get("run_id")
+                    self._run_id = first_value(store, "otel_torch/run", earlier or attempt)
+        except Exception as error:
+            warn_once("the job's store cannot be used (%s), so ranks may not share traces", error)
+
     def _join_group(self) -> None:
         from torch.distributed import distributed_c10d
-        from torch.utils.data import get_worker_info
 
         # A forked child would be writing on its parent's connection to the store.
-        if self._group_id != _inherited_group and get_worker_info() is None:
+        if self._group_id != _inherited_group and not _is_loader_worker():
             self.join(distributed_c10d._get_default_store(), find_placement())
 
     def _from_parent(self) -> dict[str, Any]:
@@ -137,7 +188,7 @@ class Identity:
 
     def _tell_children(self, run_id: str, attempt: str, placement: Placement | None) -> None:
         # A launcher's variables reach children by themselves.
-        live = placement is not None and placement.source == PROCESS_GROUP
+        live = placement is not None and placement.source in (PROCESS_GROUP, RPC)
         handed_down()[_HANDED_DOWN] = {
             "pid": os.getpid(),
             "parent": self._from_parent(),
@@ -152,7 +203,7 @@ class Identity:
         parent = self._from_parent()
         if placement is None and parent and parent["name"] == self._given_name:
             attempt, run_id = parent["attempt"], parent["run_id"]
-            if parent["placement"] and default_group() is None:
+            if parent["placement"] and (parent["placement"]["source"] == RPC or default_group() is None):
                 placement = Placement(**parent["placement"])
         placement = placement or find_placement()
         run_id = run_id or attempt
@@ -167,9 +218,21 @@ class Identity:
             _names.RANK_SOURCE: placement.source,
         }
         resource = describe_process(self._settings, self._token, placement.rank, identity)
-        node_id = placement.node_rank if self._node_id is None else self._node_id
+        node_id = placement.rank if placement.source == RPC else placement.node_rank
         on_every_span = {_names.RANK: placement.rank, _names.NODE_ID: node_id}
         return Source(run_id, attempt, placement.rank, placement.world_size, resource, on_every_span)
+
+
+def _is_spawned_rank() -> bool:
+    """Whether `torch.multiprocessing.spawn` started this process. It sets no variables."""
+    target = getattr(multiprocessing.current_process(), "_target", None)
+    return getattr(target, "__module__", None) == "torch.multiprocessing.spawn"
+
+
+def _is_loader_worker() -> bool:
+    from torch.utils.data import get_worker_info
+
+    return get_worker_info() is not None
 
 
 def _slurm_job() -> str | None:

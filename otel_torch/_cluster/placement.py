@@ -1,4 +1,4 @@
-"""A process's rank and node, from the live process group or from its launcher's variables."""
+"""A process's rank and node, from the live RPC agent or process group, or its launcher's variables."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 PROCESS_GROUP = "process_group"
+RPC = "rpc"
 
 
 @dataclass(frozen=True)
@@ -51,13 +52,20 @@ _LAUNCHERS = (
 
 def find_placement() -> Placement:
     """The live process group's word on rank and world size, else the launcher's."""
-    launched = from_launcher(os.environ)
     group = default_group()
-    if group is None:
-        return launched
-    rank, world_size = group.rank(), group.size()
+    return from_launcher(os.environ) if group is None else _live(group.rank(), group.size(), PROCESS_GROUP)
+
+
+def from_rpc_agent(agent: Any) -> Placement:
+    """A worker's id is its rank. In a dynamic group, the world is as large as it has been seen to be."""
+    highest = max(worker.id for worker in agent.get_worker_infos())
+    return _live(agent.get_worker_info().id, highest + 1, RPC)
+
+
+def _live(rank: int, world_size: int, source: str) -> Placement:
+    launched = from_launcher(os.environ)
     if (launched.rank, launched.world_size) == (rank, world_size) and launched.source != "none":
-        return replace(launched, source=PROCESS_GROUP)
+        return replace(launched, source=source)
     # The launcher started one process on each node, or none, and that process started the ranks.
     nodes = launched.world_size if world_size % launched.world_size == 0 else 1
     per_node = world_size // nodes
@@ -68,7 +76,7 @@ def find_placement() -> Placement:
         world_size,
         rank % per_node if local_rank is None or launched.source != "none" else local_rank,
         rank // per_node if node_rank is None else node_rank,
-        PROCESS_GROUP,
+        source,
     )
 
 
@@ -91,6 +99,12 @@ def default_group() -> Any:
     """torch's default process group, if there is one. It imports nothing."""
     world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
     return None if world is None else world.default_pg
+
+
+def has_rpc_agent() -> bool:
+    """Whether this process is between `init_rpc` and `rpc.shutdown`. It imports nothing."""
+    is_set = getattr(sys.modules.get("torch.distributed.rpc"), "_is_current_rpc_agent_set", None)
+    return is_set is not None and bool(is_set())
 
 
 def _in_batch_script(variables: Mapping[str, str]) -> bool:

@@ -1,0 +1,50 @@
+"""`torch.distributed.rpc`: a client and a server span for each call, in one trace through every worker."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from otel_torch._faults import report_fault
+from otel_torch._hooks.patches import Patches
+from otel_torch._hooks.rpc import callbacks, client, server, training
+from otel_torch._hooks.rpc.calls import this_worker
+from otel_torch._settings import HookSettings
+from otel_torch._tracing.tracer import active, process
+
+
+def install(patches: Patches, settings: HookSettings) -> None:
+    def patch(rpc: Any) -> None:
+        if not rpc.is_available():
+            return
+        patches.wrap(rpc, "_init_rpc_backend", _joining(patches))
+        patches.on_undo(this_worker.cache_clear)
+        server.install(patches, rpc)
+        client.install(patches, rpc)
+        callbacks.install(patches)
+        training.install(patches, settings)
+        if process.tracer is not None:
+            process.tracer.identity.notice()
+
+    patches.when_imported("torch.distributed.rpc", patch)
+
+
+def _joining(patches: Patches) -> Callable[[Any], Callable[..., Any]]:
+    def tell(method: Callable[[Any], object]) -> None:
+        try:
+            if patches.active and (tracer := active()):
+                method(tracer.identity)
+        except Exception:
+            report_fault("joining an RPC job")
+
+    def wrap(init: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(backend: Any, store: Any, name: str, rank: int, *rest: Any, **named: Any) -> Any:
+            this_worker.cache_clear()
+            tell(lambda identity: identity.expect_rpc_agent(store, rank))
+            result = init(backend, store, name, rank, *rest, **named)
+            tell(lambda identity: identity.notice_rpc_agent())
+            return result
+
+        return wrapper
+
+    return wrap

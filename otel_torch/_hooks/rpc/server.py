@@ -1,0 +1,142 @@
+"""Server spans, on the threads of RPC's pool.
+
+torch's C++ keeps its own reference to the function that runs a request. The pickler's method is looked up
+each time, so that is where we put a handler of ours in the place of the requested function.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from time import monotonic_ns
+from typing import Any
+
+import torch
+from opentelemetry.context import Context
+from opentelemetry.trace import SpanKind, StatusCode
+
+from otel_torch import _names
+from otel_torch._faults import report_fault
+from otel_torch._finished import Event, Site, Value
+from otel_torch._hooks.patches import Patches
+from otel_torch._hooks.rpc import wire
+from otel_torch._hooks.rpc.calls import CHAIN_KEY, Call, method_of, note_outcome, site_of, this_worker
+from otel_torch._tracing.attributes import MAX_TEXT, clean_text
+from otel_torch._tracing.handlers import Visit
+from otel_torch._tracing.records import Record, Trace
+from otel_torch._tracing.spans import Block
+from otel_torch._tracing.tracer import Tracer, active
+
+_UNKNOWN = "unknown"
+
+
+class _ServerSpan(Block):
+    """The top of a trace of its own in this process, though it has its caller's trace id."""
+
+    def __init__(self, tracer: Tracer, received: wire.Received) -> None:
+        site, chain = _describe(received.call)
+        super().__init__(tracer, site)
+        tracer.identity.notice()
+        caller = received.caller
+        trace = self.record.trace = Trace()
+        trace.top, trace.above = self.record, caller
+        if caller is not None:
+            chain = {**chain, _names.RPC_PARENT_SPAN_ID: f"{caller.span_id:016x}"}
+        trace.attributes = chain
+        self._visit = Visit(tracer, chain, uses_device=True)
+        self.begin(Context({**received.context, CHAIN_KEY: chain}), caller, monotonic_ns(), None)
+
+    def step_aside(self) -> None:
+        """The function has returned, so the thread is the pool's again."""
+        self.leave()
+        self._visit.end()
+
+    def end_with(self, future: Any) -> None:
+        try:
+            note_outcome(self.record, future)
+            self.tracer.finish(self.record)
+        except Exception:
+            report_fault("ending an RPC's handler")
+
+
+def install(patches: Patches, rpc: Any) -> None:
+    internal = rpc.internal
+    udf, run, remote_exception = internal.PythonUDF, internal._run_function, internal.RemoteException
+    add_done_callback = torch._C.Future.add_done_callback
+
+    def handle(request: Any, received: wire.Received | None) -> Any:
+        # Through torch's own runner, which returns an exception as a value: its text has no frame of ours.
+        span = _begin(request, received)
+        if span is None:
+            return run(request)
+        result = None
+        try:
+            result = run(request)
+        finally:
+            end(span, request, result)
+        return result
+
+    def end(span: _ServerSpan, request: Any, result: Any) -> None:
+        try:
+            span.step_aside()
+            if type(result) is remote_exception:
+                _record_remote(span.record, *result)
+            elif hasattr(request.func, "_wrapped_async_rpc_function") and isinstance(result, torch._C.Future):
+                add_done_callback(result, span.end_with)
+                return
+            span.tracer.finish(span.record)
+        except Exception:
+            report_fault("ending an RPC's handler")
+
+    def wrap(deserialize: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(pickler: Any, payload: bytes, tensors: Any) -> Any:
+            loaded = deserialize(pickler, payload, tensors)
+            if type(loaded) is not udf or not patches.active:
+                return loaded
+            try:
+                return udf(handle, (loaded, wire.read(payload)), {})
+            except Exception:
+                report_fault("reading an RPC's context")
+                return loaded
+
+        return wrapper
+
+    patches.wrap(internal._InternalRPCPickler, "deserialize", wrap)
+
+
+def _begin(request: Any, received: wire.Received | None) -> _ServerSpan | None:
+    try:
+        if received is None:
+            method = method_of(request.func, request.args, on_caller=False)
+            if method is None:
+                return None
+            received = wire.Received(Call("rpc", method, _UNKNOWN, this_worker()), None, Context())
+        tracer = active()
+        return tracer and _ServerSpan(tracer, received)
+    except Exception:
+        report_fault("tracing an RPC's handler")
+        return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _describe(call: Call) -> tuple[Site, dict[str, Value]]:
+    return site_of(call, SpanKind.SERVER), {
+        _names.RPC_PATH: call.path,
+        _names.RPC_DEPTH: call.depth_above + 1,
+    }
+
+
+def _record_remote(record: Record, text: str, kind: type) -> None:
+    """Of the exception, torch has kept only its type and a text that ends in its traceback."""
+    name = kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
+    _, found, message = text.rpartition(f"{kind.__qualname__}: ")
+    message = clean_text(message.strip()) if found else ""
+    described: dict[str, Value] = {
+        "exception.type": clean_text(name),
+        "exception.message": message,
+        "exception.stacktrace": clean_text(text[-MAX_TEXT:]),
+    }
+    if not record.finished:
+        record.status, record.status_message = StatusCode.ERROR, f"{name}: {message}".removesuffix(": ")
+        record.events = [*record.events, Event("exception", monotonic_ns(), described)]
+        record.attributes = {**(record.attributes or {}), _names.ERROR_TYPE: described["exception.type"]}
