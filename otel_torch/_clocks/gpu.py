@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from dataclasses import replace
 from operator import attrgetter
 from threading import get_ident
 from time import monotonic_ns
@@ -71,7 +72,8 @@ class Gpu:
             self.lanes.clear()
         stream = cudart.generic(stream)
         label = Stream(f"cuda:{self.index}", stream.stream_id)
-        return self.lanes.setdefault(handle, Lane(self, stream, label, cudart.capture_check(stream, handle)))
+        lane = Lane(self, stream, label, cudart.capture_check(stream, handle), self._recorded.append)
+        return self.lanes.setdefault(handle, lane)
 
     def record(self, lane: Lane) -> Mark:
         if self.failed:
@@ -84,7 +86,9 @@ class Gpu:
             except IndexError:
                 if len(self._events) >= POOL_SIZE:
                     return marks.POOL_EXHAUSTED
-                event = self._new_event()
+                # Not torch.cuda.Event, whose record costs twenty times as much and gives up the GIL.
+                event = torch.Event(torch.device("cuda", self.index), enable_timing=True)
+                self._events.append(event)
             mark = Mark()
             mark.lane = lane
             mark.event = event
@@ -94,7 +98,7 @@ class Gpu:
         except RuntimeError as error:
             self._fail(error)
             return marks.FAILED
-        self._recorded.append(mark)
+        lane.queue(mark)
         return mark
 
     def collect(self, *, paced: bool) -> None:
@@ -118,14 +122,16 @@ class Gpu:
             self._collecting.release()
 
     def _collect(self) -> None:
-        recorded = [self._recorded.popleft() for _ in range(len(self._recorded))]
-        anchors = self._anchor()
-        for piece in self._in_pieces(recorded):
-            for mark in piece:
-                self._waiting[mark.lane].append(mark)
-        passed = [anchor for anchor, _ in anchors]
+        for count in range(len(self._recorded)):
+            mark = self._recorded.popleft()
+            self._waiting[mark.lane].append(mark)
+            if not count % _PIECE:
+                self._pacer.breathe()
+        passed: list[Mark] = []
         for lane, waiting in list(self._waiting.items()):
             self._take_passed(lane, waiting, passed)
+        anchors = self._anchor()
+        passed += [anchor for anchor, _ in anchors]
         if passed:
             self._place(passed, anchors)
 
@@ -146,19 +152,17 @@ class Gpu:
     def _anchor(self) -> list[tuple[Mark, int]]:
         """Marks on an idle stream of our own, each with the host's time when it was first seen passed."""
         if self._anchor_lane is None:
-            self._anchor_lane = self.lane_of(cudart.private_stream(self.index))
+            private = self.lane_of(cudart.private_stream(self.index))
+            self._anchor_lane = replace(private, is_capturing=None, queue=lambda anchor: None)
         lane = self._anchor_lane
         if lane in self._waiting or monotonic_ns() - self._anchored_at < _ANCHOR_EVERY_NS:
             return []
         self._anchored_at = monotonic_ns()
         anchors = []
         for _ in range(_ANCHOR_TRIES):
-            anchor = Mark()
-            anchor.lane = lane
-            # Past the pool's bound if need be: a full pool is no reason to lose the time of day.
-            anchor.event = self._spare_event()
-            anchor.recorded_at = monotonic_ns()
-            anchor.event.record(lane.stream)
+            anchor = self.record(lane)
+            if anchor.fallback:
+                break
             seen_at = _watch(anchor)
             if seen_at is None:
                 # It shares a hardware queue with the user's work, and will be read like any mark.
@@ -192,18 +196,6 @@ class Gpu:
         for start in range(0, len(many), _PIECE):
             yield many[start : start + _PIECE]
             self._pacer.breathe()
-
-    def _spare_event(self) -> torch.Event:
-        try:
-            return self._free.pop()
-        except IndexError:
-            return self._new_event()
-
-    def _new_event(self) -> torch.Event:
-        # Not torch.cuda.Event, whose record costs twenty times as much and gives up the GIL.
-        event = torch.Event(torch.device("cuda", self.index), enable_timing=True)
-        self._events.append(event)
-        return event
 
     def _fail(self, error: RuntimeError) -> None:
         """A device's errors are sticky, and the user's to see: their next call raises the same one."""

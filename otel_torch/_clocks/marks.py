@@ -34,6 +34,7 @@ class Lane:
     stream: torch.Stream
     label: Stream
     is_capturing: Callable[[], bool] | None  # None for a stream that cannot be captured
+    queue: Callable[[Mark], None]  # hands a new mark to whoever will read it
     progressed_at: int = 0
     stalled: bool = False
 

@@ -1,6 +1,8 @@
 """What a script that runs on the simulator can set and ask. Times are nanoseconds."""
 
 import ctypes
+import functools
+import sys
 import time
 
 import torch
@@ -74,15 +76,9 @@ def trace(on=True):
     _library.sim_trace(on)
 
 
-def take_over_clocks():
-    """Make `time.monotonic_ns` and `time.time_ns` follow `skip`. Call it before importing otel_torch."""
-    monotonic_ns, time_ns = time.monotonic_ns, time.time_ns
-    time.monotonic_ns = lambda: monotonic_ns() + state.skipped_ns
-    time.time_ns = lambda: time_ns() + state.skipped_ns + _wall_clock_step
-
-
 def skip(duration):
     """Let time pass in an instant, as if the process had been stopped while its devices worked on."""
+    _take_over_clocks()
     state.skipped_ns += duration
 
 
@@ -94,4 +90,19 @@ def drain(*streams):
 def step_wall_clock(change):
     """Set the wall clock forward or back, as an operator or NTP would."""
     global _wall_clock_step
+    _take_over_clocks()
     _wall_clock_step += change
+
+
+@functools.cache
+def _take_over_clocks():
+    """Make `time.monotonic_ns` and `time.time_ns` follow, also where otel_torch has imported them by name."""
+    monotonic_ns, time_ns = time.monotonic_ns, time.time_ns
+    ours = [module for name, module in list(sys.modules.items()) if name.startswith("otel_torch")]
+    for name, real, shifted in [
+        ("monotonic_ns", monotonic_ns, lambda: monotonic_ns() + state.skipped_ns),
+        ("time_ns", time_ns, lambda: time_ns() + state.skipped_ns + _wall_clock_step),
+    ]:
+        for module in [time, *ours]:
+            if getattr(module, name, None) is real:
+                setattr(module, name, shifted)
