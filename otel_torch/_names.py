@@ -103,6 +103,7 @@ MODULE_PATH: Final = "torch.module.path"
 MODULE_CLASS: Final = "torch.module.class"
 MODULE_PASS: Final = "torch.module.pass"  # forward, backward or recompute
 OPTIMIZER_CLASS: Final = "torch.optimizer.class"
+OPTIMIZER_CLOSURE: Final = "torch.optimizer.closure"  # forward and backward may lie inside
 OPTIMIZER_SKIPPED: Final = "torch.optimizer.skipped"
 
 COLLECTIVE_OP: Final = "torch.collective.op"

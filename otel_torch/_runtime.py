@@ -21,6 +21,7 @@ from otel_torch import _compiling, _faults, _launched, _logging, _notebook
 from otel_torch._analysis.summary import Summary, Totals
 from otel_torch._cluster import identity
 from otel_torch._export.delivery import Delivery
+from otel_torch._export.metrics import Metrics
 from otel_torch._imports import when_imported
 from otel_torch._pipeline.pipeline import Pipeline
 from otel_torch._settings import Settings, sdk_disabled
@@ -46,7 +47,9 @@ class Run:
         self.tracer.apply(settings)
         self.tracer.identity.apply(settings)
         self.tracer.destinations_sample = delivery.samples
-        self.pipeline = Pipeline(self.tracer, delivery, [self.totals.add], self.left_out)
+        self._metrics = Metrics(settings, lambda: pipeline.stats())
+        observers = [self.totals.add, self._metrics.observe]
+        self.pipeline = pipeline = Pipeline(self.tracer, delivery, observers, self.left_out)
         self.running = True
 
     def flush(self, deadline: float) -> bool:
@@ -57,7 +60,9 @@ class Run:
     def stop(self, deadline: float) -> bool:
         self.running = False
         stopped = self.pipeline.stop(deadline)
-        return self.delivery.shutdown(deadline) and stopped
+        delivered = self.delivery.shutdown(deadline)
+        self._metrics.close()
+        return delivered and stopped
 
 
 _lock = threading.RLock()
@@ -154,13 +159,16 @@ def stats() -> dict[str, Any]:
 
 
 def summary(timeout: float) -> Summary:
-    run = _run
-    if run is None:
-        return Summary()
-    if run.running:
+    """With all that has finished, as far as the device has got within `timeout`."""
+    if (run := _run) is not None and run.running:
         ending.rest_this_thread(run.tracer)
         run.pipeline.drain(time.monotonic() + timeout)
-    return run.totals.summary()
+    return summary_so_far()
+
+
+def summary_so_far() -> Summary:
+    """It closes no step and waits for nothing."""
+    return Summary() if _run is None else _run.totals.summary()
 
 
 def _hand_down(settings: Settings) -> None:

@@ -1,10 +1,15 @@
 import os
+import secrets
 
 import pytest
 from hypothesis import settings
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.sdk.trace.id_generator import IdGenerator
 
 from tests.support.processes import Jobs
-from tests.support.traces import read_directory
+from tests.support.traces import from_sdk, read_directory
 
 pytest_plugins = ["tests.support.jaeger", "tests.support.browser"]
 
@@ -54,3 +59,33 @@ def exported(tmp_path):
     otel_torch.uninstrument()
     otel_torch.shutdown()
     assert not faults
+
+
+@pytest.fixture
+def instrumented(exported):
+    """Like `exported`, with the hooks in torch. Pauses, which come when they will, are left out."""
+    import otel_torch
+
+    otel_torch.instrument(skip=["gc", "compile", "loader_start"])
+    return exported
+
+
+class UnseededIds(IdGenerator):
+    """Hypothesis seeds `random`, from which the SDK's own generator draws."""
+
+    def generate_span_id(self):
+        return secrets.randbits(64)
+
+    def generate_trace_id(self):
+        return secrets.randbits(128)
+
+
+@pytest.fixture
+def application():
+    """An application's own tracer, and a function that gives its spans."""
+    provider, exporter = (
+        TracerProvider(shutdown_on_exit=False, id_generator=UnseededIds()),
+        InMemorySpanExporter(),
+    )
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    return provider.get_tracer("application"), lambda: from_sdk(exporter.get_finished_spans())

@@ -56,8 +56,8 @@ def run_traced(command: Sequence[str], variables: Mapping[str, str]) -> int:
         code = _wait_for(child)
         if not marker.read() and not sdk_disabled():
             print(
-                "otel-torch: nothing was traced on this machine. No process ran a module, a loader or a span; "
-                "or its Python lacks otel-torch, or ignores PYTHONPATH.",
+                "otel-torch: nothing was traced on this machine. No process ran a module, a loader or a "
+                "span; or its Python lacks otel-torch, or ignores PYTHONPATH.",
                 file=sys.stderr,
             )
     return code

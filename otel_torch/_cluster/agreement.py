@@ -1,4 +1,4 @@
-"""How ranks come to share one attempt id: a few calls each on the job's store, none of which waits for a peer."""
+"""How ranks come to share an attempt id: a few calls each on the job's store, none waiting for a peer."""
 
 from __future__ import annotations
 

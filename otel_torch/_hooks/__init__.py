@@ -23,11 +23,12 @@ _settings: HookSettings | None = None
 
 def install(settings: HookSettings) -> None:
     global _settings
+    # First, since under `otel-torch run` importing it installs the hooks.
+    importlib.import_module("torch")
     with _lock:
         if settings == _settings:
             return
         uninstall()
-        importlib.import_module("torch")
         _compiling.connect()
         for name in _wanted(settings):
             if not importlib.util.find_spec(f"{__name__}.{name}"):
@@ -51,6 +52,10 @@ def uninstall() -> None:
             _installed.popitem()[1].undo()
         _unavailable.clear()
         _settings = None
+
+
+def installed() -> bool:
+    return _settings is not None
 
 
 def unavailable() -> dict[str, str]:

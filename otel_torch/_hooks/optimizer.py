@@ -45,7 +45,8 @@ def install(patches: Patches, settings: HookSettings) -> None:
         def wrapper(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
             result = load(optimizer, *args, **kwargs)
             if patches.active:
-                _count_from(optimizer)
+                # A fused optimizer has moved its count to the device, but what it was given may be on the host.
+                _count_from(optimizer, args[0] if args else kwargs.get("state_dict"))
             return result
 
         return wrapper
@@ -100,7 +101,8 @@ def _begin(args: tuple[Any, ...], kwargs: dict[str, Any], scaler: bool) -> Abstr
         if is_tracing():
             return None
         optimizer = (args[1] if len(args) > 1 else kwargs.get("optimizer")) if scaler else args[0]
-        site = _site(type(optimizer))
+        has_closure = not scaler and (args[1:2] or (kwargs.get("closure"),))[0] is not None
+        site = _site(type(optimizer), has_closure)
         if in_backward():
             return _in_gradient_hook(site)
         loop = current_loop()
@@ -111,7 +113,6 @@ def _begin(args: tuple[Any, ...], kwargs: dict[str, Any], scaler: bool) -> Abstr
             if isinstance(optimizer, Optimizer):
                 loop.update_span.record.attributes = None
             return None
-        has_closure = not scaler and (args[1:2] or (kwargs.get("closure"),))[0] is not None
         if not has_closure and _only_initialises(loop, optimizer):
             return None
         if not loop.stepped and id(optimizer) not in loop.initialised:
@@ -155,13 +156,15 @@ def _only_initialises(loop: Loop, optimizer: Any) -> bool:
 
 
 @never_compile
-def _count_from(optimizer: Any) -> None:
+def _count_from(optimizer: Any, loaded: object = None) -> None:
     """A resumed run goes on from its optimizer's count, if reading that needs no device."""
     try:
-        state = next(iter(getattr(optimizer, "state", {}).values()), None)
-        count = state.get("step") if isinstance(state, dict) else None
-        if _on_host(count) and count > 0:
-            number_step(int(count), by_hand=False)
+        for states in (getattr(optimizer, "state", None), isinstance(loaded, dict) and loaded.get("state")):
+            state = next(iter(states.values()), None) if isinstance(states, dict) else None
+            count: Any = state.get("step") if isinstance(state, dict) else None
+            if _on_host(count) and count > 0:
+                number_step(int(count), by_hand=False)
+                return
     except Exception:
         report_fault("reading an optimizer's count")
 
@@ -173,5 +176,6 @@ def _on_host(value: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _site(kind: type) -> Site:
-    return Site(Phase.OPTIMIZER, Kind.PHASE, {_names.OPTIMIZER_CLASS: class_name(kind)})
+def _site(kind: type, has_closure: bool) -> Site:
+    closure = {_names.OPTIMIZER_CLOSURE: True} if has_closure else {}
+    return Site(Phase.OPTIMIZER, Kind.PHASE, {_names.OPTIMIZER_CLASS: class_name(kind), **closure})

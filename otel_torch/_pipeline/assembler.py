@@ -1,4 +1,4 @@
-"""Gathers finished records by trace, and says when each trace's are ready. Only the pipeline thread runs it."""
+"""Gathers finished records by trace, and says when they are ready. Only the pipeline thread runs it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from time import monotonic_ns
 from typing import cast
 
-from otel_torch._names import Kind
+from otel_torch._names import PAUSE_CAUSE, Cause, Kind
 from otel_torch._pacing import Pacer
 from otel_torch._pipeline.assembly import Assembly
 from otel_torch._pipeline.release import Releaser
@@ -27,8 +27,6 @@ _MAX_WAITING = 10_000
 _PIECE = 64
 # Past the first we stop resting; past the second, new traces are dropped whole.
 _BEHIND, _OVERWHELMED = 10_000, 100_000
-# Spans that a housekeeping thread may make while training is stuck.
-_NO_PROGRESS = (Kind.USER, Kind.PAUSE, Kind.STALL, Kind.OP)
 
 
 class Assembler:
@@ -89,7 +87,7 @@ class Assembler:
     def _take(self, record: Record, insist: bool, shedding: bool) -> None:
         trace = record.trace or self._tracer.locate(record, insist)
         if record.end > self.last_progress and (
-            not trace or trace.kind or record.site.kind not in _NO_PROGRESS
+            record.site.kind == Kind.PHASE or _is_progress(record, trace)
         ):
             self.last_progress = record.end
         if trace is None:
@@ -132,10 +130,18 @@ class Assembler:
                 self._pacer.breathe()
 
     def _knows_its_run(self, now: int) -> bool:
-        if self._meet_by is not None and self._active:
-            if self._tracer.identity.settled or now > self._meet_by or self.waiting() > _MAX_WAITING:
-                self._meet_by = None
+        if self._meet_by is None or not self._active:
+            return True
+        if self._tracer.identity.settled or now > self._meet_by or self.waiting() > _MAX_WAITING:
+            self._meet_by = None
         return self._meet_by is None
+
+
+def _is_progress(record: Record, trace: Trace | None) -> bool:
+    """Not what goes on while training is stuck: a housekeeping thread's spans, collections, our own reports."""
+    if record.site.kind in (Kind.USER, Kind.OP):
+        return trace is None or trace.kind is not None
+    return record.site.kind != Kind.STALL and record.site.attributes.get(PAUSE_CAUSE) != Cause.GC
 
 
 def _is_overdue(record: Record, now: int) -> bool:

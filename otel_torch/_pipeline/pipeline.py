@@ -56,7 +56,7 @@ class Pipeline:
         return self._ask(deadline, deadline, stop=False)
 
     def stop(self, deadline: float) -> bool:
-        """Like `drain`, but the device gets only half the time; what it still holds goes on the host's clock."""
+        """Like `drain`, but the device gets half the time. What it then holds goes on the host's clock."""
         stopped = self._ask((time.monotonic() + deadline) / 2, deadline, stop=True)
         self._thread.join(max(0.0, deadline - time.monotonic()))
         return stopped

@@ -1,4 +1,4 @@
-"""Turns a trace's ready records into a batch: shown whole to observers, then sampled and thinned for export."""
+"""Turns a trace's ready records into a batch: shown whole to observers, then sampled and thinned."""
 
 from __future__ import annotations
 
@@ -51,6 +51,8 @@ class Releaser:
         records = self._connect(trace, assembly, records, tops)
         if top is not None:
             assembly.top_released = True
+            if records and records[-1] is not top and top in records:
+                records.append(records.pop(records.index(top)))
             if trace.kind is not None:
                 self._close_rank(trace, assembly, top, tops)
         if assembly.wall_offset is None:
@@ -68,7 +70,7 @@ class Releaser:
         )
         self._show(batch)
 
-        if over and not wanted:
+        if not wanted and (over or trace.above):
             self._left_out["sampling"] += len(records) + len(assembly.held) + len(assembly.folds or ())
             assembly.held, assembly.folds = (), None
             return
@@ -118,6 +120,8 @@ class Releaser:
     def _close_rank(self, trace: Trace, assembly: Assembly, top: Record, tops: Tops) -> None:
         tops.make_rank(trace, top)
         top.end_mark = None
+        if trace.late_attributes is not None:
+            top.attributes = {**(top.attributes or {}), **trace.late_attributes()}
         # A step that began before the process used CUDA has the host's times, and children that lag behind.
         if trace.ends_with_children or (top.stream is None and assembly.on_device):
             top.end = max(top.end, assembly.last_end)

@@ -1,7 +1,6 @@
 """`traced`: a span for each call of a function, coroutine or generator.
 
-Wrappers hold plain data and reach everything else through this module's globals, so that a decorated
-function can be pickled by value, and scripted.
+Wrappers hold only plain data and modules, so that a decorated function can be pickled by value.
 """
 
 from __future__ import annotations
@@ -9,6 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping
+from types import FunctionType
 from typing import Any, TypeVar, overload
 
 from opentelemetry.context import Context
@@ -42,7 +42,7 @@ def traced(
 ) -> Any:
     """Trace each call. Use it bare, or with a name and the arguments of `span`.
 
-    The default name is the function's `__qualname__`. A generator's span lasts until it is exhausted or closed.
+    The default name is `__qualname__`. A generator's span lasts until it is exhausted or closed.
     """
     if attributes is not None and not isinstance(attributes, Mapping):
         raise TypeError(f"attributes accepts a mapping, not {type(attributes).__name__}")
@@ -65,13 +65,22 @@ def traced(
 
 
 def _function(function: Any, arguments: _Arguments) -> Any:
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if _compiling.is_dynamo_compiling() or not (tracer.process.tracer or tracer.process.wake):
-            return function(*args, **kwargs)
-        with spans.user_block(*arguments):
-            return function(*args, **kwargs)
+    # TorchScript reads the wrapped function's source, but looks its names up in the wrapper. So the wrapper
+    # takes that function's globals, and keeps its own needs in cells whose names hide nobody's.
+    _otel_function, _otel_arguments = function, arguments
+    _otel_compiling, _otel_tracer, _otel_spans = _compiling, tracer, spans
 
-    return wrapper
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if _otel_compiling.is_dynamo_compiling() or not (
+            _otel_tracer.process.tracer or _otel_tracer.process.wake
+        ):
+            return _otel_function(*args, **kwargs)
+        with _otel_spans.user_block(*_otel_arguments):
+            return _otel_function(*args, **kwargs)
+
+    return FunctionType(
+        wrapper.__code__, getattr(function, "__globals__", globals()), closure=wrapper.__closure__
+    )
 
 
 def _coroutine(function: Any, arguments: _Arguments) -> Any:

@@ -11,11 +11,13 @@ import threading
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from opentelemetry.trace import SpanContext
+
 from otel_torch._faults import warn_once
 from otel_torch._tracing.context import SPAN_KEY, get_context, make_current
 from otel_torch._tracing.passes import Passes
 from otel_torch._tracing.pending import Pending
-from otel_torch._tracing.records import Instant, Parent, Trace
+from otel_torch._tracing.records import Instant, Parent, Record, Trace
 from otel_torch._tracing.stretch import Stretch, lies_in, parent_from, stretch_above
 
 if TYPE_CHECKING:
@@ -51,6 +53,10 @@ class Loop:
         self._iterator: weakref.ref[Any] | None = None
         self._eval_iterator: weakref.ref[Any] | None = None
         self._last_was_fetch = False
+        # The loader has ended, but one that reads ahead does so before its last batch has run.
+        self._batch_may_remain = False
+        # The span that was open around the last step.
+        self._caller: Parent = None
 
     @property
     def expects_step(self) -> bool:
@@ -105,12 +111,14 @@ class Loop:
             if not (pending.fetches or pending.called or pending.trains):
                 self._decide(pending, self.passes.evaluation)
                 if self.passes.evaluation is not None:
-                    # It stays open: a loader that reads ahead ends before its last batch has run.
                     self.passes.evaluation.current = False
+        self._batch_may_remain = True
 
     def call(self, at: Instant, trains: bool, evaluates: bool) -> Parent:
         """An outermost module call, or whatever stands for one."""
         self._last_was_fetch = False
+        if evaluates and self.stepped and self.pending is None and (request := self._request()):
+            return request
         pending = self._train(at) if trains else self.pending or self._begin(at)
         pending.called = True
         pending.evaluated |= evaluates
@@ -146,7 +154,7 @@ class Loop:
         return self._parent(at, attach=True)
 
     def open_step(self, pending: Pending, number: int | None) -> Trace:
-        caller = parent_from(_displaced(get_context().get(SPAN_KEY)))
+        caller = self._caller = parent_from(_displaced(get_context().get(SPAN_KEY)))
         if not self.stepped:
             # Inference for another caller is not the first step's rollout.
             for stretch in pending.stretches:
@@ -157,7 +165,7 @@ class Loop:
                 pending.at = next(starts, pending.at if not pending.stretches else self.tracer.now())
         step = self.passes.open_step(pending, number, caller)
         self._decide(pending, step)
-        self.stepped = True
+        self.stepped, self._batch_may_remain = True, False
         self._fed = pending.fetches > 0 and not pending.fetched_ahead
         self._rolls_out &= pending.rolled_out
         self._updated_before, self._updated = self._updated, set()
@@ -228,11 +236,13 @@ class Loop:
 
     def _is_plainly_evaluation(self, pending: Pending) -> bool:
         """Whether a model run in eval() mode cannot be a teacher, a rollout or a GAN's generator."""
-        if pending.fetches or not self.stepped:
+        if pending.fetches:
             return False
-        if self.passes.step is not None and self._fed:
+        if self.passes.evaluation is not None:
+            return True
+        if self._batch_may_remain or (self.passes.step is not None and self._fed):
             return False
-        return self.passes.evaluation is not None or not self._rolls_out
+        return self.stepped and not self._rolls_out
 
     def _is_evaluation(self, pending: Pending) -> None:
         caller = pending.stretches[0].caller() if pending.stretches else None
@@ -260,10 +270,8 @@ class Loop:
         elif above := stretch_above(parent):
             if above.pending is pending and above.live:
                 return parent
-        elif parent is not None and (likely := self.passes.upcoming or trace):
-            # The application's span, begun with the trace's id.
-            if lies_in(parent, likely) and likely is self.guess():
-                return parent
+        elif (likely := self.passes.upcoming or trace) and lies_in(parent, likely) and likely is self.guess():
+            return parent  # the application's span, begun with the trace's id
 
         stretch = Stretch(self, current, at)
         if pending is None:
@@ -273,6 +281,17 @@ class Loop:
         if attach:
             make_current(stretch)
         return stretch
+
+    def _request(self) -> Parent:
+        """The current span, if training is over and it lies in a trace that the application began since."""
+        parent = above = parent_from(get_context().get(SPAN_KEY))
+        while type(above) is Record:
+            above = above.parent
+        if self.passes.step is not None or not isinstance(above, SpanContext):
+            return None
+        is_ours = self.passes.evaluation is not None and lies_in(above, self.passes.evaluation)
+        is_trainings = isinstance(self._caller, SpanContext) and self._caller.trace_id == above.trace_id
+        return None if is_ours or is_trainings else parent
 
     def _starts_anew(self, iterator: object | None) -> bool:
         return iterator is not None and (self._iterator is None or self._iterator() is None)

@@ -6,7 +6,7 @@ by `Tracer.locate`. A record belongs to the thread that began it until it is fin
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from opentelemetry.trace import SpanContext
@@ -52,6 +52,8 @@ class Trace:
     linked: Sequence[Parent] = ()
     # For every span, as an RPC's path.
     attributes: Attributes | None = None
+    # For the rank span: values that are known only once the device has finished the step.
+    late_attributes: Callable[[], Attributes] | None = None
 
     # Both are bound as late as can be, and then never change.
     trace_id: int = 0

@@ -1,0 +1,134 @@
+import logging
+
+import pytest
+
+import otel_torch
+from tests.support.traces import read_directory
+
+
+@pytest.fixture(autouse=True)
+def stopped():
+    yield
+    otel_torch.uninstrument()
+    otel_torch.shutdown()
+
+
+def emit(name="work"):
+    with otel_torch.span(name):
+        pass
+    assert otel_torch.flush(60)
+
+
+def test_importing_has_no_effect(jobs):
+    script = """
+        import atexit, json, logging, signal, sys, threading
+        from opentelemetry import trace
+        import otel_torch
+        with otel_torch.span("idle"):
+            pass
+        print(json.dumps([
+            [name for name in ("torch", "grpc", "numpy") if name in sys.modules],
+            threading.active_count(),
+            logging.getLogger("otel_torch").handlers,
+            signal.getsignal(signal.SIGTERM) == signal.SIG_DFL,
+            type(trace.get_tracer_provider()).__name__,
+        ]))
+    """
+    assert jobs.run(script, fresh=True).result == [[], 1, [], True, "ProxyTracerProvider"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "accepts"),
+    [
+        ("endpoint", "localhost:port", "host:port"),
+        ("endpoint", "ftp://user:secret@localhost", "host:port"),
+        ("protocol", "thrift", "http/protobuf or grpc"),
+        ("headers", "secret", "name=value"),
+        ("max_disk", "lots", "a size"),
+        ("sample_every", 0, "a whole number from 1"),
+        ("sample_every", 2.5, "a whole number from 1"),
+        ("ranks_per_trace", True, "a whole number from 1"),
+        ("clock", "sundial", "auto, cuda or host"),
+        ("stall_timeout", float("nan"), "seconds above 0"),
+        ("print_summary", "perhaps", "true or false"),
+        ("log_level", "LOUD", "a logging level"),
+        ("exporter", "console", "a SpanExporter"),
+        ("run_id", " ", "a name"),
+    ],
+)
+def test_wrong_argument_raises(setting, value, accepts):
+    with pytest.raises((TypeError, ValueError), match=f"^{setting} accepts .*{accepts}") as raised:
+        otel_torch.configure(**{setting: value})
+    assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize("wrong", [{"depth": -1}, {"spans": ["get_batch"]}, {"skip": ["everything"]}])
+def test_wrong_hook_argument_raises(wrong):
+    with pytest.raises(ValueError, match=f"^{next(iter(wrong))} accepts"):
+        otel_torch.instrument(**wrong)
+
+
+def test_wrong_variable_warns_and_is_ignored(monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("OTEL_TORCH_SAMPLE_EVERY", "often")
+    monkeypatch.setenv("OTEL_TORCH_DIRECTORY", str(tmp_path))
+    otel_torch.configure(print_summary=False)
+    emit(), emit()
+    assert len(read_directory(tmp_path)) == 2
+    (message,) = caplog.messages
+    assert "OTEL_TORCH_SAMPLE_EVERY accepts a whole number from 1, not 'often'" in message
+
+
+@pytest.mark.parametrize("given", ["argument", "ours", "standard", "resource"])
+def test_first_source_of_a_setting_wins(monkeypatch, tmp_path, given):
+    variables = [
+        ("OTEL_RESOURCE_ATTRIBUTES", "service.name=resource,team=vision"),
+        ("OTEL_SERVICE_NAME", "standard"),
+        ("OTEL_TORCH_SERVICE_NAME", "ours"),
+    ]
+    for name, value in variables[: {"resource": 1, "standard": 2}.get(given)]:
+        monkeypatch.setenv(name, value)
+    name = "argument" if given == "argument" else None
+    otel_torch.configure(directory=tmp_path, service_name=name, service_per_rank=True, print_summary=False)
+    emit()
+    resource = read_directory(tmp_path).one("work").resource
+    assert (resource["service.name"], resource["team"]) == (f"{given}-rank0", "vision")
+    assert {"host.name", "service.instance.id", "process.pid"} <= resource.keys()
+
+
+def test_sdk_disabled_turns_everything_off(monkeypatch, tmp_path):
+    import torch
+
+    call = torch.nn.Module.__call__
+    monkeypatch.setenv("OTEL_SDK_DISABLED", "TRUE")
+    otel_torch.configure(directory=tmp_path)
+    otel_torch.instrument()
+    with otel_torch.span("work") as span:
+        assert not span.is_recording()
+    assert torch.nn.Module.__call__ is call
+    assert not list(tmp_path.iterdir())
+
+
+def test_configuring_again_goes_on_with_the_run_or_starts_another(tmp_path):
+    for folder, run_id in [("a", "first"), ("b", "first"), ("c", "second")]:
+        otel_torch.configure(directory=tmp_path / folder, run_id=run_id, print_summary=False)
+        with otel_torch.step():
+            pass
+    assert otel_torch.summary().as_dict()["step/calls"] == 1
+    assert otel_torch.shutdown(60)
+
+    steps = [read_directory(tmp_path / folder).one("step") for folder in "abc"]
+    assert [(step["torch.run.id"], step["torch.step"]) for step in steps] == [
+        ("first", 0),
+        ("first", 1),
+        ("second", 0),
+    ]
+    assert len({step.trace_id for step in steps}) == 3
+
+
+def test_log_level_adds_one_handler_with_the_rank(tmp_path, capsys):
+    for _ in range(2):
+        otel_torch.configure(directory=tmp_path, log_level="info", print_summary=False)
+    logging.getLogger("otel_torch").info("hello")
+    otel_torch.configure(directory=tmp_path, print_summary=False)
+    assert capsys.readouterr().err.count("[rank 0] INFO hello") == 1
+    assert not logging.getLogger("otel_torch").handlers

@@ -1,0 +1,106 @@
+"""Sampling, and the limit on a trace's size."""
+
+import time
+
+import pytest
+from opentelemetry.trace import StatusCode
+
+import otel_torch
+from tests.support.processes import wait_until
+from tests.support.traces import read_directory
+from tests.support.training import STEP, Learner, loader
+
+
+@pytest.fixture
+def every_fifth(tmp_path, instrumented):
+    otel_torch.configure(directory=tmp_path / "traces", sample_every=5, print_summary=False)
+    return instrumented
+
+
+def test_every_nth_step_is_exported_and_all_are_counted(every_fifth):
+    Learner().train(20)
+    spans = every_fifth()
+    ranks = spans.of_kind("rank")
+    assert [rank["torch.step"] for rank in ranks if "torch.kept" not in rank.attributes] == [0, 5, 10, 15]
+    assert spans.trees() == [STEP] * len(ranks)
+    assert ranks[0]["torch.sample_every"] == 5
+    assert otel_torch.summary().as_dict()["step/calls"] == 20
+    assert otel_torch.stats()["left_out"] == {"sampling": 5 * (20 - len(ranks))}
+
+
+def test_slow_and_failed_steps_are_kept_whole(every_fifth):
+    learner, longest = Learner(), 0
+    for index, batch in enumerate(loader(14)):
+        start = time.monotonic()
+        learner.learn(batch)
+        if index == 2:
+            with pytest.raises(ValueError), otel_torch.span("check"):
+                raise ValueError
+        # Past the two seconds after which a sampled step's spans would have left.
+        time.sleep(max(2.5, 3 * longest) if index == 12 else 0)
+        longest = max(longest, time.monotonic() - start)
+
+    ranks = {rank["torch.step"]: rank for rank in every_fifth().of_kind("rank")}
+    assert (ranks[2]["torch.kept"], ranks[12]["torch.kept"]) == ("failed", "slow")
+    assert ranks[12].parent.tree() == STEP
+
+
+def test_sampling_decision_is_handed_out(every_fifth):
+    flags = []
+    for _ in range(6):
+        with otel_torch.step() as span:
+            flags.append(span.get_span_context().trace_flags.sampled)
+    assert flags == [True, False, False, False, False, True]
+
+
+def test_other_traces_are_sampled_too(every_fifth):
+    for index in range(10):
+        with otel_torch.span("request", {"index": index}), otel_torch.span("inner"):
+            pass
+    assert every_fifth().trees() == ["request(inner)"] * 2
+
+
+@pytest.mark.parametrize(("count", "text"), [(12_000, ""), (1_500, "x" * 4000)])
+def test_trace_stays_within_its_limits(instrumented, count, text):
+    with otel_torch.step():
+        for index in range(count):
+            with otel_torch.span("outer"), otel_torch.span("inner", {"text": text}) as span:
+                if index == count - 1:
+                    span.set_status(StatusCode.ERROR, "kept")
+        Learner().train(1)
+
+    spans = instrumented()
+    rank = spans.one("rank 0")
+    assert 500 < len(spans) <= 10_000
+    assert len(text) * len(spans.named("inner")) < 4_500_000
+    assert all(span.parent for span in spans if span.kind != "step")
+    assert [span.name for span in spans.of_kind("phase")] == ["data", "forward", "backward", "optimizer"]
+    assert [span.error for span in spans if span.error] == ["kept"]
+    assert rank["torch.left_out.spans"] == 2 * count - len(spans.of_kind("user"))
+    assert rank["torch.left_out.spans"] == otel_torch.stats()["left_out"]["span_limit"]
+    assert 0 < rank["torch.left_out.ns"] < rank.end - rank.start
+    assert otel_torch.summary().as_dict()["inner/calls"] == count
+
+
+def test_children_of_folded_calls_move_to_the_fold(instrumented):
+    learner = Learner()
+    learner.model.register_forward_hook(otel_torch.traced("hook")(lambda *_: None))
+    learner.train(1)
+    learner.evaluate(loader(40))
+    spans = instrumented()
+    folds = [span for span in spans if "torch.calls" in span.attributes]
+    assert [(fold.name, fold["torch.calls"], len(fold.children)) for fold in folds] == [
+        ("data", 8, 0),
+        ("forward", 8, 8),
+    ]
+    assert all(span.parent for span in spans if span.parent_id)
+
+
+def test_spans_leave_by_themselves_while_their_parent_is_open(instrumented, tmp_path):
+    learner = Learner()
+    with otel_torch.span("main"):
+        learner.evaluate(next(iter(loader(1))))
+        wait_until(lambda: len(read_directory(tmp_path / "traces").named("forward")) == 2)
+        learner.train(1)
+        wait_until(lambda: read_directory(tmp_path / "traces").named("step"))
+    assert instrumented().trees() == ["main(data, forward, forward)", STEP]
