@@ -7,25 +7,31 @@ import logging
 from opentelemetry.trace import get_current_span
 
 from otel_torch._cluster.placement import find_placement
-from otel_torch._faults import logger
+from otel_torch._compiling import never_compile
+from otel_torch._faults import logger, report_fault
 from otel_torch._tracing.tracer import process
 
+_UNKNOWN: dict[str, object] = dict.fromkeys(("rank", "step", "trace_id", "span_id"), "-")
 _handler: logging.Handler | None = None
 
 
 class LogFilter(logging.Filter):
     """Adds `rank`, `step`, `trace_id` and `span_id` to each record, for a handler's format.
 
-    Outside a step, `step` is "-"; outside every span, so are the ids.
+    Outside a step, `step` is "-"; outside every span, so are the ids. A record keeps those that it has, from
+    `extra` or from a filter on the thread that wrote it.
     """
 
+    @never_compile
     def filter(self, record: logging.LogRecord) -> bool:
-        context = get_current_span().get_span_context()
-        trace = process.tracer.by_id.get(context.trace_id) if process.tracer else None
-        record.rank = _rank()
-        record.step = "-" if trace is None or trace.number is None else trace.number
-        record.trace_id = f"{context.trace_id:032x}" if context.is_valid else "-"
-        record.span_id = f"{context.span_id:016x}" if context.is_valid else "-"
+        fields = _UNKNOWN
+        try:
+            fields = {**_UNKNOWN, "rank": _rank(), **_whereabouts()}
+        except Exception:
+            if record.name != logger.name:  # or the report would fail in turn
+                report_fault("adding to a log record")
+        for name, value in fields.items():
+            vars(record).setdefault(name, value)
         return True
 
 
@@ -42,6 +48,16 @@ def log_to_stderr(level: int | None) -> None:
         _handler.setFormatter(logging.Formatter("%(asctime)s [rank %(rank)s] %(levelname)s %(message)s"))
         logger.addHandler(_handler)
         logger.setLevel(level)
+
+
+def _whereabouts() -> dict[str, object]:
+    context = get_current_span().get_span_context()
+    if not context.is_valid:
+        return {}
+    ids: dict[str, object] = {"trace_id": f"{context.trace_id:032x}", "span_id": f"{context.span_id:016x}"}
+    tracer = process.tracer
+    trace = tracer.by_id.get(context.trace_id) if tracer else None
+    return ids if trace is None or trace.number is None else {**ids, "step": trace.number}
 
 
 def _add_rank(record: logging.LogRecord) -> bool:
