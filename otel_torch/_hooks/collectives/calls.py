@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any
 
-from torch.distributed import ProcessGroup, Work
+from torch.distributed import ProcessGroup
 
 from otel_torch import _names
 from otel_torch._finished import Value
 from otel_torch._hooks.collectives.operations import Operation
 from otel_torch._tracing.records import Record
 from otel_torch._tracing.tracer import Tracer, record_failure
+
+# Runs just after a call that did not raise, with what it returned.
+Returned = Callable[[Any], None]
 
 
 class Call:
@@ -49,15 +53,6 @@ class Call:
 class Follower:
     """Ends the spans of one backend's calls. This one serves where completion cannot be seen safely."""
 
-    def prepare(self, call: Call) -> None:
+    def follow(self, call: Call, group: ProcessGroup) -> Returned:
         """Runs just before the call."""
-
-    def follow(self, call: Call, group: ProcessGroup, result: Any) -> None:
-        """Runs just after it, unless it raised."""
-        call.end_at_launch()
-
-
-def work_in(result: Any) -> Work | None:
-    """None if the call was over when it returned."""
-    boxed = result[-1] if type(result) is tuple else result
-    return None if boxed is None else Work.unbox(boxed)
+        return lambda _: call.end_at_launch()

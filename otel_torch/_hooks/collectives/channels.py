@@ -10,9 +10,12 @@ from torch.distributed import ProcessGroup
 from otel_torch import _names
 from otel_torch._finished import Site, Value
 from otel_torch._hooks.collectives import groups
+from otel_torch._hooks.collectives.batches import Batches
 from otel_torch._hooks.collectives.calls import Follower
 from otel_torch._hooks.collectives.fsdp import Layer
 from otel_torch._hooks.collectives.gloo import GlooFollower
+from otel_torch._hooks.collectives.meshes import MeshDimensions
+from otel_torch._hooks.collectives.nccl import NcclFollower
 from otel_torch._hooks.collectives.operations import Operation
 from otel_torch._hooks.collectives.sequences import GlooSequence, NcclSequence, ReadCount, Sequence
 from otel_torch._hooks.collectives.waits import Waits
@@ -22,31 +25,37 @@ from otel_torch._hooks.patches import Patches
 class Channel:
     """The calls on one group with tensors of one device."""
 
-    def __init__(self, name: str | None, sequence: Sequence, follower: Follower) -> None:
+    def __init__(
+        self, name: str | None, sequence: Sequence, follower: Follower, dimensions: MeshDimensions
+    ) -> None:
         self.name = name
         self.sequence = sequence
         self.follower = follower
-        self._sites: dict[tuple[Operation, int | None, Layer | None], Site] = {}
+        self._dimensions = dimensions
+        self.sites: dict[tuple[Operation, int | None, Layer | None], Site] = {}
 
     def site(self, group: ProcessGroup, operation: Operation, peer: int | None, layer: Layer | None) -> Site:
-        site = self._sites.get((operation, peer, layer))
+        site = self.sites.get((operation, peer, layer))
         if site is None:
             attributes: dict[str, Value | None] = {
                 _names.COLLECTIVE_OP: operation.name,
                 _names.COLLECTIVE_GROUP: self.name,
                 _names.COLLECTIVE_GROUP_SIZE: group.size(),
+                _names.COLLECTIVE_MESH_DIM: self._dimensions.name_of(group),
                 _names.COLLECTIVE_PEER: None if peer is None else groups.global_rank(group, peer),
                 _names.MODULE_PATH: layer and layer.path,
                 _names.MODULE_CLASS: layer and layer.class_name,
             }
             known = {key: value for key, value in attributes.items() if value is not None}
-            site = self._sites[operation, peer, layer] = Site(operation.name, _names.Kind.COLLECTIVE, known)
+            site = self.sites[operation, peer, layer] = Site(operation.name, _names.Kind.COLLECTIVE, known)
         return site
 
 
 class Channels:
     def __init__(self, patches: Patches) -> None:
         self._waits = Waits(patches)
+        self._batches = Batches(patches)
+        self._dimensions = MeshDimensions(patches, on_change=self._forget_sites)
         self._older_than_us = weakref.WeakSet(groups.existing_groups())
         self._by_group: weakref.WeakKeyDictionary[ProcessGroup, dict[torch.device, Channel]]
         self._by_group = weakref.WeakKeyDictionary()
@@ -71,8 +80,16 @@ class Channels:
         sequence = next((other.sequence for other in others if other.name == name), None)
         if sequence is None:
             sequence = self._sequence(group, backend, _count_reader(device)) if name else Sequence(False)
-        follower = GlooFollower(self._waits, device.type == "cpu") if backend == "gloo" else Follower()
-        return Channel(name, sequence, follower)
+        return Channel(name, sequence, self._follower(backend, device), self._dimensions)
+
+    def _follower(self, backend: str, device: torch.device) -> Follower:
+        if backend == "gloo":
+            return GlooFollower(self._waits, on_cpu=device.type == "cpu")
+        return NcclFollower(device.index, self._batches) if backend == "nccl" else Follower()
+
+    def _forget_sites(self, group: ProcessGroup) -> None:
+        for channel in self._by_group.get(group, {}).values():
+            channel.sites.clear()
 
     def _sequence(self, group: ProcessGroup, backend: str, read_count: ReadCount) -> Sequence:
         seen_from_birth = group not in self._older_than_us

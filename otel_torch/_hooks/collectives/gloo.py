@@ -10,7 +10,7 @@ from typing import Any
 from torch.distributed import ProcessGroup, Work
 
 from otel_torch._hooks.collectives import futures
-from otel_torch._hooks.collectives.calls import Call, Follower, work_in
+from otel_torch._hooks.collectives.calls import Call, Follower, Returned
 from otel_torch._hooks.collectives.groups import global_rank
 from otel_torch._hooks.collectives.operations import Operation
 from otel_torch._hooks.collectives.waits import Waits
@@ -23,8 +23,12 @@ class GlooFollower(Follower):
         self._uses_futures = on_cpu
         self._without_future: set[Operation] = set()
 
-    def follow(self, call: Call, group: ProcessGroup, result: Any) -> None:
-        work = work_in(result)
+    def follow(self, call: Call, group: ProcessGroup) -> Returned:
+        return functools.partial(self._returned, call, group)
+
+    def _returned(self, call: Call, group: ProcessGroup, result: Any) -> None:
+        boxed = result[-1] if type(result) is tuple else result
+        work = None if boxed is None else Work.unbox(boxed)
         if work is None:
             call.end()
         elif (future := self._future_of(work, call.operation)) is not None:

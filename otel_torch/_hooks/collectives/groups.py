@@ -8,7 +8,8 @@ from otel_torch._tracing.attributes import MAX_NAME, clean_text
 
 
 def existing_groups() -> list[ProcessGroup]:
-    return list(distributed_c10d._world.pg_group_ranks)
+    """torch also lists a placeholder, for the groups that this rank is not in."""
+    return [group for group in distributed_c10d._world.pg_group_ranks if isinstance(group, ProcessGroup)]
 
 
 def group_name(group: ProcessGroup) -> str | None:

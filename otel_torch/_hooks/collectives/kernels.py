@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 from otel_torch import _names
 from otel_torch._compiling import never_compile
 from otel_torch._faults import report_fault
-from otel_torch._hooks.collectives.calls import Call
+from otel_torch._hooks.collectives.calls import Call, Returned
 from otel_torch._hooks.collectives.channels import Channel, Channels
 from otel_torch._hooks.collectives.fsdp import serving
 from otel_torch._hooks.collectives.operations import Operation, first_tensor, operations, size_in_bytes
@@ -25,8 +25,8 @@ from otel_torch._tracing.tracer import process, this_thread
 # Every call passes this key, whatever its device and in inference mode too, and torch has nothing on it.
 _KEY = torch._C.DispatchKey.BackendSelect
 
-# The call is None while tracing is off. It is counted all the same.
-_Begun = tuple[ProcessGroup, Channel, Call | None]
+# The last two are None while tracing is off. The call is counted all the same.
+_Begun = tuple[ProcessGroup, Channel, Call | None, Returned | None]
 
 
 def install(patches: Patches, channels: Channels) -> None:
@@ -57,6 +57,7 @@ def _kernel(operation: Operation, channels: Channels) -> Callable[..., Any]:
 
 
 def _begin(operation: Operation, channels: Channels, args: tuple[Any, ...]) -> _Begun | None:
+    call = None
     try:
         payload = args[operation.payload]
         tensor = first_tensor(payload)
@@ -72,7 +73,7 @@ def _begin(operation: Operation, channels: Channels, args: tuple[Any, ...]) -> _
 
         tracer = None if this_thread.paused else process.tracer or automatic_tracer()
         if tracer is None:
-            return group, channel, None
+            return group, channel, None, None
         site = channel.site(group, operation, peer, serving.layer)
         size = size_in_bytes(payload) if operation.carries_data else 0
         record = tracer.begin(site, find_parent(tracer, get_context().get(SPAN_KEY)), (monotonic_ns(), None))
@@ -82,26 +83,27 @@ def _begin(operation: Operation, channels: Channels, args: tuple[Any, ...]) -> _
             record.attributes = {_names.COLLECTIVE_BYTES: size, _names.COLLECTIVE_SEQUENCE: number}
         tracer.last_collective = record
         call = Call(tracer, record, operation, peer, operation.is_async(args))
-        channel.follower.prepare(call)
-        return group, channel, call
+        return group, channel, call, channel.follower.follow(call, group)
     except Exception:
+        if call is not None:
+            call.end_at_launch()  # left open, it would look like a hang
         report_fault("tracing a collective")
         return None
 
 
 def _launched(operation: Operation, begun: _Begun, result: Any, error: BaseException | None) -> None:
-    group, channel, call = begun
+    group, channel, call, returned = begun
     try:
         number = channel.sequence.launched(group, operation, error is not None)
-        if call is None:
+        if call is None or returned is None:
             return
         if number is not None:
             call.annotate(_names.COLLECTIVE_SEQUENCE, number)
         if error is None:
-            channel.follower.follow(call, group, result)
+            returned(result)
         else:
             call.end(error)
     except Exception:
         if call is not None:
-            call.end_at_launch()  # left open, it would look like a hang
+            call.end_at_launch()
         report_fault("following a collective")
