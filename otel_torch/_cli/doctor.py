@@ -8,6 +8,7 @@ import difflib
 import logging
 import os
 import platform
+import re
 from importlib.metadata import version
 
 from otel_torch import _hooks, _values
@@ -27,8 +28,9 @@ from otel_torch._version import __version__
 
 _OPTIONS = [option for option in (*OPTIONS, *HOOK_OPTIONS) if option.help]
 # Any other standard variable may hold a credential, so only its name is shown.
-_HARMLESS = ("_PROTOCOL", "_COMPRESSION", "_TIMEOUT", "_INSECURE", "_CERTIFICATE", "_LIMIT", "_EXPORTER")
-_HARMLESS += ("_SAMPLER", "_DISABLED", "_SERVICE_NAME", "_PROPAGATORS")
+_HARMLESS = re.compile(
+    "_(ENDPOINT|PROTOCOL|COMPRESSION|TIMEOUT|INSECURE|CERTIFICATE|LIMIT|EXPORTER|SAMPLER|DISABLED|NAME)$"
+)
 
 
 class _Problems(logging.Handler):
@@ -103,8 +105,7 @@ def _standard_variables() -> dict[str, str]:
     rows = {}
     for name, value in sorted(os.environ.items()):
         if value and name.startswith("OTEL_") and not name.startswith("OTEL_TORCH_"):
-            shown = name.endswith((*_HARMLESS, "_ENDPOINT"))
-            rows[name] = _values.without_credentials(value) if shown else "set, not shown"
+            rows[name] = _values.without_credentials(value) if _HARMLESS.search(name) else "set, not shown"
     return rows
 
 

@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         return _Sending(client).send_all(paths)
     finally:
-        client.transport.close()
+        client.close()
 
 
 def _say(message: str) -> None:

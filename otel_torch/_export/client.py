@@ -72,6 +72,9 @@ class Client:
                 outcome.problems[place] = self._problem(reply)
         return outcome
 
+    def close(self) -> None:
+        self.transport.close()
+
     def _post_until_answered(self, request: bytes, wait: Callable[[Setback], bool]) -> Reply | None:
         backoff = _FIRST_BACKOFF_S
         while (reply := self.transport.post(request)).verdict in (Verdict.BUSY, Verdict.UNREACHABLE):

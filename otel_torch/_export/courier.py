@@ -66,7 +66,7 @@ class Courier:
                     pass
             except Exception:
                 report_fault("sending spans by OTLP")
-        self._client.transport.close()
+        self._client.close()
 
     def _carry(self) -> bool:
         if not (parcels := self._outbox.take(2 * self._client.request_size)):

@@ -14,7 +14,11 @@ from otel_torch._export.destinations import Destinations
 from otel_torch._export.lane import Lane
 from otel_torch._export.ledger import Dropped
 from otel_torch._finished import Batch
+from otel_torch._pacing import Pacer
 from otel_torch._settings import Settings
+
+# Batches queued between looks at the clock.
+_SLICE = 128
 
 
 class Delivery:
@@ -27,18 +31,16 @@ class Delivery:
         self._lanes = [Lane(sink, ledger) for sink, ledger in self._destinations.chosen]
 
     def submit(self, batches: Sequence[Batch]) -> None:
-        batches = [batch for batch in batches if batch.sampled and batch.spans]
-        if self._abandoned or not batches:
+        if self._abandoned:
             return
-        spans = sum(len(batch.spans) for batch in batches)
-        with self._lock:
-            if self._closed:
-                self.shed(spans, Dropped.SHUTDOWN)
-                return
-            self._follow_provider()
-            self._recorded += spans
-            for lane in self._lanes:
-                lane.submit(batches, spans)
+        self._follow_provider()
+        pacer = Pacer()
+        for index in range(0, len(batches), _SLICE):
+            pacer.breathe()
+            if wanted := [
+                batch for batch in batches[index : index + _SLICE] if batch.sampled and batch.spans
+            ]:
+                self._queue(wanted)
 
     def shed(self, count: int, reason: str) -> None:
         """Count spans that were lost before they got here."""
@@ -92,6 +94,16 @@ class Delivery:
         self._abandoned = True
         for lane in self._lanes:
             lane.abandon()
+
+    def _queue(self, batches: list[Batch]) -> None:
+        spans = sum(len(batch.spans) for batch in batches)
+        with self._lock:
+            if self._closed:
+                self.shed(spans, Dropped.SHUTDOWN)
+                return
+            self._recorded += spans
+            for lane in self._lanes:
+                lane.submit(batches, spans)
 
     def _follow_provider(self) -> None:
         if provider := self._destinations.late_provider():

@@ -21,7 +21,7 @@ from otel_torch._pacing import Pacer
 _CACHE_SIZE = 4096
 _LONGEST_CACHED_TEXT = 256
 # Spans encoded between looks at the clock.
-_SLICE = 32
+_SLICE = 16
 _OWN_KEYS = frozenset(
     {
         _names.KIND,
@@ -72,7 +72,7 @@ class Encoder(ABC, Generic[AnyStr]):
         pieces: list[AnyStr] = []
         steps: list[int] = []
         length = 0
-        first = None
+        first: Batch | None = None
         for batch in batches:
             if first and (
                 length >= size or batch.source is not first.source or batch.precious != first.precious

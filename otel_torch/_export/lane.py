@@ -78,6 +78,9 @@ class Lane:
             with self._changed:
                 self.ledger.move(self._backlog.spans, WAITING, Dropped.SHUTDOWN)
                 self._backlog = Backlog(CAPACITY)
+            counts = self.ledger.counts()
+            if left := counts[WAITING] + counts["reasons"].get(Dropped.SHUTDOWN, 0):
+                warn_once("%d spans had not reached the %s destination by shutdown", left, self.sink.name)
 
     def abandon(self) -> None:
         self._serving.abandon()

@@ -6,7 +6,7 @@ import os
 import sys
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from otel_torch._faults import warn_once
 from otel_torch._finished import Attributes, Batch, SpanData, Value, all_attributes
@@ -76,7 +76,7 @@ def shortened(value: Value, length: int) -> Value:
     if isinstance(value, str):
         return value[:length]
     if isinstance(value, tuple) and value and isinstance(value[0], str):
-        return tuple(item[:length] for item in cast("tuple[str, ...]", value))
+        return tuple(item[:length] for item in value)
     return value
 
 

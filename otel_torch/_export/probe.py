@@ -75,7 +75,7 @@ def _try_endpoint(endpoint: Endpoint, batch: Batch) -> str:
     started = time.monotonic()
     outcome = client.deliver(document.content, document.spans, give_up)
     milliseconds = (time.monotonic() - started) * 1000
-    client.transport.close()
+    client.close()
     for problem in outcome.problems.values() if outcome else ():
         logger.warning("%s says: %s", endpoint.url, problem)
     if not (outcome and outcome.places[DELIVERED]):

@@ -32,7 +32,9 @@ class TraceSampler:
         if (decision := self._decisions.get(trace_id)) is None:
             parent = Context() if parent_sampled is None else parent_context(trace_id, 1, parent_sampled)
             result = self._sampler.should_sample(parent, trace_id, name, trace.SpanKind.INTERNAL, {}, ())
-            decision = self._decisions.setdefault(trace_id, result.decision.is_sampled())
+            decision = self._decisions.setdefault(
+                trace_id, result.decision is sampling.Decision.RECORD_AND_SAMPLE
+            )
             if len(self._decisions) > _REMEMBERED_TRACES:
                 self._decisions.popitem(last=False)
         return decision

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from opentelemetry import trace
 from opentelemetry.attributes import BoundedAttributes
 from opentelemetry.sdk.resources import Resource
@@ -60,4 +62,4 @@ def _context(trace_id: int, span_id: int) -> trace.SpanContext:
 def _counted(bounded: Bounded) -> Attributes:
     attributes = BoundedAttributes(attributes=bounded.attributes)
     attributes.dropped = bounded.dropped
-    return attributes
+    return cast("Attributes", attributes)

@@ -159,7 +159,7 @@ def test_an_exporter_that_fails_or_raises_is_counted_and_runs_untraced(deliver, 
     assert "secret" not in caplog.text
 
 
-def test_stuck_destinations_hold_up_neither_another_nor_shutdown(deliver, http_server, tmp_path):
+def test_stuck_destinations_hold_up_neither_another_nor_shutdown(deliver, http_server, tmp_path, caplog):
     http_server.default, exporter = HANG, GatedExporter()
     delivery = deliver(**http_server.settings, exporter=exporter, directory=tmp_path)
     delivery.submit([step(0)])
@@ -170,6 +170,7 @@ def test_stuck_destinations_hold_up_neither_another_nor_shutdown(deliver, http_s
     assert not delivery.shutdown(within(0.5))
     delivery.submit([step(9)])
     assert counts(delivery.stats(), "exporter") == {"waiting": 5, "shutdown": 20}
+    assert "20 spans had not reached the exporter destination" in caplog.text
     exporter.gate.set()
 
 

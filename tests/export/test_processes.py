@@ -23,8 +23,9 @@ LOADER = """
 
     if __name__ == "__main__":
         otel_torch.configure(print_summary=False)
-        workers = 2 if sys.argv[1] == "fork" else 1  # each spawned one imports torch
-        loader = torch.utils.data.DataLoader(Items(), num_workers=workers, multiprocessing_context=sys.argv[1])
+        method = sys.argv[1]
+        workers = 2 if method == "fork" else 1  # each spawned one imports torch
+        loader = torch.utils.data.DataLoader(Items(), num_workers=workers, multiprocessing_context=method)
         for epoch in range(int(sys.argv[2])):
             with otel_torch.span("epoch"):
                 assert len(list(loader)) == 4
