@@ -1,4 +1,4 @@
-"""The few calls of the CUDA runtime that torch has no binding for. Import it only once CUDA is in use."""
+"""The few calls of the CUDA runtime that torch has no binding for. Importing this imports torch."""
 
 from __future__ import annotations
 
@@ -18,6 +18,12 @@ _runtime = ctypes.PyDLL(None)
 def is_usable() -> bool:
     """False on ROCm, where reading an event can break another thread's capture whatever our mode."""
     return not torch.version.hip and hasattr(_runtime, "cudaThreadExchangeStreamCaptureMode")
+
+
+def has_context(device: int) -> bool:
+    """Whether the process uses the device. Asking does not make it so."""
+    exists = 0 <= device < torch._C._cuda_getDeviceCount()
+    return exists and torch._C._cuda_hasPrimaryContext(device)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
@@ -48,7 +54,8 @@ def generic(stream: torch.Stream) -> torch.Stream:
 
 
 def handle_of(stream: torch.Stream) -> int:
-    return int(torch.cuda.Stream(**_identity(stream)).cuda_stream)
+    identity = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
+    return int(torch.cuda.Stream(**identity).cuda_stream)
 
 
 def capture_check(stream: torch.Stream, handle: int) -> Callable[[], bool] | None:
@@ -70,10 +77,6 @@ def capture_check(stream: torch.Stream, handle: int) -> Callable[[], bool] | Non
 def keep_forever(holder: object) -> None:
     """Keep an object, and what it holds, from being destroyed even by the interpreter's exit."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder))
-
-
-def _identity(stream: torch.Stream) -> dict[str, int]:
-    return {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
 
 
 def _call(name: str, *arguments: object) -> None:

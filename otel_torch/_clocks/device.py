@@ -85,7 +85,7 @@ class DeviceClock:
             lane = start.lane
             gpu = lane.gpu
             end = gpu.record(lane)
-            if gpu.lanes.get(self._current_handle(gpu.index)) is lane or start.thread != get_ident():
+            if self._current_handle(gpu.index) == lane.handle or start.thread != get_ident():
                 return end
             moved = self.mark(gpu.index)
             if end.fallback or moved is None or moved.fallback:
@@ -194,17 +194,20 @@ class DeviceClock:
 
     def _mark_new(self, device: int | None) -> Mark | None:
         """The slow way, for a device or a stream that has had no mark yet."""
-        if device is None:
-            gpu = self._open(self._cuda.current_device())
-            if gpu is marks.NOT_IN_USE:
+        cuda = self._find_cuda()
+        if cuda is _OUT_OF_REACH and device is None:
+            return None
+        gpu = self._open(cuda.current_device() if device is None else device)
+        if not isinstance(gpu, Mark):
+            return gpu.record(gpu.lane_of(cuda.current_stream(gpu.index)))
+        if gpu is marks.NOT_IN_USE:
+            if device is None:
                 return None
-        elif (gpu := self._open(device)) is marks.NOT_IN_USE and self._cuda is not _OUT_OF_REACH:
-            warn_once(
-                "this process is not using cuda:%d, so spans meant for it have the host's times", device
-            )
-        if isinstance(gpu, Mark):
-            return gpu
-        return gpu.record(gpu.lane_of(self._cuda.current_stream(gpu.index)))
+            if self._cuda is not _OUT_OF_REACH:
+                warn_once(
+                    "this process is not using cuda:%d; spans meant for it have the host's times", device
+                )
+        return gpu
 
     def _open(self, index: int) -> Gpu | Mark:
         """The device, or the mark that says why it cannot be had."""
@@ -223,7 +226,7 @@ class DeviceClock:
                 "device time is not known to be safe on this build of torch; spans have the host's times"
             )
             return marks.UNSUPPORTED
-        if not (0 <= index < torch._C._cuda_getDeviceCount() and torch._C._cuda_hasPrimaryContext(index)):
+        if not cudart.has_context(index):
             return marks.NOT_IN_USE
         self._current_device = torch._C._cuda_getDevice
         self._current_handle = torch._C._cuda_getCurrentRawStream

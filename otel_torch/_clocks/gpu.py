@@ -72,7 +72,7 @@ class Gpu:
             self.lanes.clear()
         stream = cudart.generic(stream)
         label = Stream(f"cuda:{self.index}", stream.stream_id)
-        lane = Lane(self, stream, label, cudart.capture_check(stream, handle), self._recorded.append)
+        lane = Lane(self, stream, handle, label, cudart.capture_check(stream, handle), self._recorded.append)
         return self.lanes.setdefault(handle, lane)
 
     def record(self, lane: Lane) -> Mark:

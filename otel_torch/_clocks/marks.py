@@ -32,6 +32,7 @@ class Lane:
 
     gpu: Gpu
     stream: torch.Stream
+    handle: int  # its cudaStream_t
     label: Stream
     is_capturing: Callable[[], bool] | None  # None for a stream that cannot be captured
     queue: Callable[[Mark], None]  # hands a new mark to whoever will read it

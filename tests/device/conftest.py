@@ -11,6 +11,8 @@ def _runner(jobs, env):
         """Run a script that is set to trace into files. The process comes back with its `spans`."""
         directory = jobs.directory / "traces"
         settings = {"OTEL_TORCH_DIRECTORY": directory, "OTEL_TORCH_PRINT_SUMMARY": "false"}
+        # Pauses come when they will, and would turn up in the trees.
+        settings["OTEL_TORCH_SKIP"] = "gc,loader_start"
         job = jobs.run(script, *arguments, env={**env, **settings}, **options)
         job.spans = read_directory(directory)
         return job

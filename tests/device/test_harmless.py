@@ -39,6 +39,20 @@ def test_a_process_that_has_not_used_cuda_makes_no_cuda_call(on_simulator):
     assert job.stderr.count("not using cuda:0") == 1
 
 
+@pytest.mark.xfail(strict=True, reason="_tracing/tracer.py still takes clock='cuda' for 'auto'")
+def test_the_cuda_clock_where_there_is_none_warns_once_and_uses_the_hosts(on_simulator):
+    job = on_simulator("""
+        import otel_torch
+
+        otel_torch.configure(clock="cuda")
+        for _ in range(3):
+            with otel_torch.step():
+                pass
+    """)
+    assert job.stderr.count("not using cuda:0") == 1
+    assert fallbacks(job.spans.named("rank 0")) == {("host", "device_not_in_use")}
+
+
 def test_the_host_clock_records_no_event(on_simulator):
     job = on_simulator("""
         import otel_torch
