@@ -1,4 +1,4 @@
-"""Puts a span round calls that are rare, so that neither its cost nor an indirection matters."""
+"""What the hooks for set-up, pauses and submodules share: a span round a call, and a guard."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def guarded(function: Function, *args: Any) -> Any:
     try:
         return function(*args)
     except Exception:
-        report_fault("tracing set-up or a pause")
+        report_fault("tracing set-up, a pause or a submodule")
         return None
 
 

@@ -66,7 +66,7 @@ def holds_up_training() -> bool:
 def place_in(loop: Loop) -> Parent:
     """The parent for a pause at this point of a loop. It takes no lock, and tells the loop nothing."""
     pending, trace = loop.pending, loop.passes.open
-    if pending is not None and pending.stretches:
+    if pending is not None and pending.stretches and loop.expects_step:
         return pending.stretches[-1]
     if trace is not None:
         return trace.top

@@ -12,11 +12,13 @@ from otel_torch import _names
 from otel_torch._finished import Site
 from otel_torch._hooks.calls import HostSpan, spanning, wrap_inside
 from otel_torch._hooks.eager import is_tracing
+from otel_torch._hooks.first_forward import watch_first_forward
 from otel_torch._hooks.patches import Patches
 from otel_torch._hooks.setup_trace import setup_in
 from otel_torch._hooks.wrappers import class_name, unwrap
 from otel_torch._names import Kind
 from otel_torch._settings import HookSettings
+from otel_torch._tracing.context import SPAN_KEY, get_context
 from otel_torch._tracing.phases import automatic_tracer
 from otel_torch._tracing.tracer import this_thread
 
@@ -37,6 +39,7 @@ def install(patches: Patches, settings: HookSettings) -> None:
     patches.when_imported("torch.distributed.distributed_c10d", in_c10d)
     patches.when_imported("torch.distributed.fsdp._fully_shard._fully_shard", in_fsdp2)
     patches.when_imported("torch.distributed.fsdp.fully_sharded_data_parallel", in_fsdp1)
+    watch_first_forward(patches)
 
 
 def _joining(args: tuple[Any, ...], kwargs: dict[str, Any]) -> HostSpan | None:
@@ -73,6 +76,9 @@ def _part(name: str, module: object, series: bool = False) -> HostSpan | None:
     tracer = None if this_thread.nested or is_tracing() else automatic_tracer()
     if tracer is None:
         return None
+    current = get_context().get(SPAN_KEY)
+    if type(current) is HostSpan and current.record.site.name == name:
+        return None  # FSDP1 wraps the blocks while it wraps the model
     kind = class_name(type(unwrap(module))) if isinstance(module, nn.Module) else None
     return setup_in(tracer).part(_site(name, kind), series)
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import otel_torch
+from otel_torch._tracing.tracer import process
 from tests.detail.training import instrument, loader, train
 
 STEP = "data, forward, backward, optimizer"
@@ -76,9 +77,8 @@ def test_quick_collections_and_those_outside_every_span_are_left_out(collections
 
 
 def test_a_collection_needs_no_lock(collections):
-    with otel_torch.span("work"), otel_torch._runtime.process.tracer.lock:
-        with otel_torch.step():
-            collect_on_another_thread()
+    with otel_torch.step(), process.tracer.lock:
+        collect_on_another_thread()
     assert len(collections()) == 1
 
 
@@ -130,7 +130,8 @@ def test_a_loader_starting_its_workers(traced_job):
         from tests.detail.training import instrument, loader, train
 
         def epochs():
-            for batches in [loader(1, num_workers=2)] * 2 + [loader(1, num_workers=1, persistent_workers=True)] * 2:
+            fresh, persistent = loader(1, num_workers=2), loader(1, num_workers=1, persistent_workers=True)
+            for batches in (fresh, fresh, persistent, persistent):
                 yield from batches
 
         def run():

@@ -1,0 +1,65 @@
+"""Which submodules of a model have spans, and under which paths."""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from typing import NamedTuple
+
+from torch import jit, nn
+
+from otel_torch import _names
+from otel_torch._finished import Site
+from otel_torch._hooks.wrappers import class_name, unwrap, wrapped_child
+from otel_torch._names import Kind
+from otel_torch._tracing.attributes import MAX_NAME, clean_text
+
+
+class Layer(NamedTuple):
+    """The sites of one submodule's spans."""
+
+    forward: Site
+    backward: Site
+    recompute: Site
+
+
+def find_layers(root: nn.Module, depth: int) -> dict[nn.Module, Layer]:
+    """A wrapper shares the layer of what it wraps, and a shared module has its shallowest path."""
+    layers: dict[nn.Module, Layer] = {}
+    model = unwrap(root)
+    seen = {model}
+    queue = deque([(model, "", depth)])
+    while queue:
+        parent, prefix, levels = queue.popleft()
+        if isinstance(parent, jit.ScriptModule):
+            continue
+        for name, child in parent._modules.items():
+            if child is None or (inner := unwrap(child)) in seen:
+                continue
+            seen.add(inner)
+            if _only_holds(type(inner)):
+                queue.appendleft((inner, f"{prefix}{name}.", levels))
+                continue
+            layer = layers[inner] = _layer(prefix + name, type(inner))
+            while child is not inner:
+                layers[child] = layer
+                child = getattr(child, wrapped_child(type(child)) or "")
+            if levels > 1:
+                queue.append((inner, f"{prefix}{name}.", levels - 1))
+    return layers
+
+
+@functools.lru_cache(maxsize=1024)
+def _only_holds(kind: type) -> bool:
+    """A `ModuleList` or the like is never called, so it is no level."""
+    return not any("forward" in vars(base) for base in kind.__mro__ if base is not nn.Module)
+
+
+@functools.lru_cache(maxsize=16_384)
+def _layer(path: str, kind: type) -> Layer:
+    path = clean_text(path, MAX_NAME)
+    shared = {_names.MODULE_PATH: path, _names.MODULE_CLASS: class_name(kind)}
+    names = {"forward": path, "backward": path, "recompute": f"{path} (recompute)"}
+    return Layer(
+        *(Site(names[way], Kind.MODULE, {**shared, _names.MODULE_PASS: way}) for way in Layer._fields)
+    )
