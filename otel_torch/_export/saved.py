@@ -36,7 +36,9 @@ def from_trace_file(path: Path, size: int, on_problem: OnProblem) -> Iterator[Sa
         try:
             data = _message(document)
         except (ParseError, RecursionError) as error:
-            on_problem(SourceError(path, f"not OTLP: {str(error)[-200:]}", line))
+            # The parser names every enclosing field first.
+            innermost = str(error).rpartition("Failed to parse ")[2].rstrip(".")
+            on_problem(SourceError(path, f"not OTLP: {innermost[:200]}", line))
         except SHAPE_ERRORS as error:
             on_problem(SourceError(path, shape_problem(error), line))
         else:
