@@ -12,6 +12,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import AnyStr, Generic
 
+from opentelemetry.trace import StatusCode
+
 from otel_torch import _names
 from otel_torch._export.limits import Limits, shortened
 from otel_torch._finished import Attributes, Batch, Site, Source, SpanData, Stream, Value
@@ -22,6 +24,7 @@ _CACHE_SIZE = 4096
 _LONGEST_CACHED_TEXT = 256
 # Spans encoded between looks at the clock.
 _SLICE = 16
+_UNSET = StatusCode.UNSET
 _OWN_KEYS = frozenset(
     {
         _names.KIND,
@@ -58,7 +61,9 @@ class Layout(Generic[AnyStr]):
 
 
 class Encoder(ABC, Generic[AnyStr]):
-    def __init__(self, limits: Limits, empty: AnyStr) -> None:
+    def __init__(self, limits: Limits, empty: AnyStr, closing: AnyStr) -> None:
+        """`closing` follows a span's last attribute."""
+        self._closing: AnyStr = closing
         self._limits = limits
         self._empty: AnyStr = empty
         self._layouts: dict[tuple[object, ...], Layout[AnyStr]] = {}
@@ -83,17 +88,40 @@ class Encoder(ABC, Generic[AnyStr]):
             if batch.step is not None:
                 steps.append(batch.step)
             layout = self._layouts.get((batch.source, *batch.attributes)) or self._new_layout(batch)
-            shared = layout.source_attributes + self._attributes(batch.attributes)
+            shared = layout.source_attributes + self._attributes(batch.attributes) + self._closing
             for index in range(0, len(batch.spans), _SLICE):
                 if length >= 2 * size:
                     yield self._document(first, pieces, steps)
                     pieces, steps, length = [], steps[-1:], 0
-                encoded = self._spans(batch.spans[index : index + _SLICE], batch, layout, shared)
+                spans = batch.spans[index : index + _SLICE]
+                encoded = self._spans(spans, self._bodies(spans, batch, layout, shared), batch)
                 pieces += encoded
                 length += sum(map(len, encoded))
                 pacer.breathe()
         if first:
             yield self._document(first, pieces, steps)
+
+    def _bodies(
+        self, spans: Sequence[SpanData], batch: Batch, layout: Layout[AnyStr], shared: AnyStr
+    ) -> list[AnyStr]:
+        """All of each span but its ids and times. `shared` holds the source's and the batch's attributes."""
+        sites, host_clock = layout.sites, self._host_clock
+        bodies = []
+        for span in spans:
+            site, keys, room = sites.get(span.site) or self._new_site(span.site, layout)
+            own = span.attributes
+            if (
+                site is None
+                or span.events
+                or span.links
+                or span.status is not _UNSET
+                or (own and (len(own) > room or not keys.isdisjoint(own)))
+            ):
+                bodies.append(self._general(span, batch))
+            else:
+                rest = host_clock if span.stream is None else self._device_clock(span, span.stream)
+                bodies.append(site + (rest + self._attributes(own) if own else rest) + shared)
+        return bodies
 
     def _document(self, first: Batch, pieces: list[AnyStr], steps: list[int]) -> Document:
         if self._resource is None or self._resource[0] is not first.source:
@@ -151,10 +179,12 @@ class Encoder(ABC, Generic[AnyStr]):
         return encoded
 
     @abstractmethod
-    def _spans(
-        self, spans: Sequence[SpanData], batch: Batch, layout: Layout[AnyStr], shared: AnyStr
-    ) -> list[AnyStr]:
-        """One piece for each span. `shared` holds the source's and the batch's attributes."""
+    def _spans(self, spans: Sequence[SpanData], bodies: list[AnyStr], batch: Batch) -> list[AnyStr]:
+        """One piece for each span: its body, with ids and times."""
+
+    @abstractmethod
+    def _general(self, span: SpanData, batch: Batch) -> AnyStr:
+        """The body of any span at all."""
 
     @abstractmethod
     def _attribute(self, key: str, value: Value) -> AnyStr: ...

@@ -10,37 +10,25 @@ from json.encoder import encode_basestring_ascii as _quoted
 from opentelemetry.trace import StatusCode
 
 from otel_torch import _names
-from otel_torch._export.encoding import Encoder, Layout
+from otel_torch._export.encoding import Encoder
 from otel_torch._export.limits import Bounded, Limits
 from otel_torch._finished import Attributes, Batch, Site, SpanData, Value
 from otel_torch._version import __version__
 
 _SCOPE = f'{{"name":"{_names.SCOPE}","version":"{__version__}"}}'
-_UNSET = StatusCode.UNSET
 
 
 class JsonEncoder(Encoder[str]):
     """Each attribute of a span starts with a comma, which the site's part leaves off its first."""
 
     def __init__(self, limits: Limits) -> None:
-        super().__init__(limits, "")
+        super().__init__(limits, "", closing="]")
 
-    def _spans(self, spans: Sequence[SpanData], batch: Batch, layout: Layout[str], shared: str) -> list[str]:
+    def _spans(self, spans: Sequence[SpanData], bodies: list[str], batch: Batch) -> list[str]:
         opening = f'{{"traceId":"{batch.trace_id.to_bytes(16, "big").hex()}","spanId":"'
-        offset, sites, host_clock = batch.wall_offset, layout.sites, self._host_clock
+        offset = batch.wall_offset
         pieces = []
-        for span in spans:
-            site, keys, room = sites.get(span.site) or self._new_site(span.site, layout)
-            rest = host_clock if span.stream is None else self._device_clock(span, span.stream)
-            if own := span.attributes:
-                if len(own) <= room and keys.isdisjoint(own):
-                    rest += self._attributes(own)
-                else:
-                    site = None
-            if site is None or span.events or span.links or span.status is not _UNSET:
-                body = self._general(span, batch)
-            else:
-                body = f"{site}{shared}{rest}]"
+        for span, body in zip(spans, bodies, strict=True):
             parent = span.parent_id.to_bytes(8, "big").hex() if span.parent_id else ""
             pieces.append(
                 f'{opening}{span.span_id.to_bytes(8, "big").hex()}","parentSpanId":"{parent}",'
@@ -68,7 +56,7 @@ class JsonEncoder(Encoder[str]):
             fields.append(f'"droppedEventsCount":{limited.dropped_events}')
         if limited.dropped_links:
             fields.append(f'"droppedLinksCount":{limited.dropped_links}')
-        if span.status is not _UNSET:
+        if span.status is not StatusCode.UNSET:
             message = span.status_message if span.status is StatusCode.ERROR else ""
             fields.append(f'"status":{{"code":{span.status.value},"message":{_quoted(message)}}}')
         return ",".join(fields)

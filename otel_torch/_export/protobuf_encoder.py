@@ -12,12 +12,11 @@ from collections.abc import Sequence
 from opentelemetry.trace import StatusCode
 
 from otel_torch import _names
-from otel_torch._export.encoding import Encoder, Layout
+from otel_torch._export.encoding import Encoder
 from otel_torch._export.limits import Bounded, Limits
 from otel_torch._finished import Attributes, Batch, Site, SpanData, Value
 from otel_torch._version import __version__
 
-_UNSET = StatusCode.UNSET
 _SPAN_ATTRIBUTES = 9
 # Each value follows its tag. Ids are big-endian bytes, and times little-endian numbers.
 _root_ids = struct.Struct(">20sQ").pack
@@ -31,32 +30,19 @@ _two_bytes, _three_bytes, _four_bytes = (struct.Struct(f"{count}B").pack for cou
 
 class ProtobufEncoder(Encoder[bytes]):
     def __init__(self, limits: Limits) -> None:
-        super().__init__(limits, b"")
+        super().__init__(limits, b"", closing=b"")
 
-    def _spans(
-        self, spans: Sequence[SpanData], batch: Batch, layout: Layout[bytes], shared: bytes
-    ) -> list[bytes]:
+    def _spans(self, spans: Sequence[SpanData], bodies: list[bytes], batch: Batch) -> list[bytes]:
         opening = b"\x0a\x10%b\x12\x08" % batch.trace_id.to_bytes(16, "big")
-        offset, sites, host_clock, join = batch.wall_offset, layout.sites, self._host_clock, b"".join
+        offset, join = batch.wall_offset, b"".join
         pieces = []
-        for span in spans:
+        for span, body in zip(spans, bodies, strict=True):
             if span.parent_id:
                 ids = _child_ids(opening, span.span_id, _PARENT_TAG, span.parent_id)
             else:
                 ids = _root_ids(opening, span.span_id)
             times = _times(_START_TAG, span.start + offset, _END_TAG, span.end + offset)
-            site, keys, room = sites.get(span.site) or self._new_site(span.site, layout)
-            rest = host_clock if span.stream is None else self._device_clock(span, span.stream)
-            if own := span.attributes:
-                if len(own) <= room and keys.isdisjoint(own):
-                    rest += self._attributes(own)
-                else:
-                    site = None
-            if site is None or span.events or span.links or span.status is not _UNSET:
-                body = ids + times + self._general(span, batch)
-            else:
-                body = join((ids, times, site, shared, rest))
-            pieces.append(_span_header(len(body)) + body)
+            pieces.append(join((_span_header(len(ids) + len(times) + len(body)), ids, times, body)))
         return pieces
 
     def _general(self, span: SpanData, batch: Batch) -> bytes:
@@ -70,7 +56,7 @@ class ProtobufEncoder(Encoder[bytes]):
             ids = _field(1, trace_id.to_bytes(16, "big")) + _field(2, span_id.to_bytes(8, "big"))
             fields.append(_field(13, ids + _bounded(4, attributes)))
         fields.append(_count(14, limited.dropped_links))
-        if span.status is not _UNSET:
+        if span.status is not StatusCode.UNSET:
             message = span.status_message if span.status is StatusCode.ERROR else ""
             fields.append(_field(15, _field(2, message.encode()) + _count(3, span.status.value)))
         return b"".join(fields)
