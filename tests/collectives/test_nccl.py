@@ -26,7 +26,7 @@ PRELUDE = """
 
     def trace(**settings):
         otel_torch.configure(directory="traces", print_summary=False, **settings)
-        otel_torch.instrument()
+        otel_torch.instrument(skip=["gc"])
 
     def run_ahead():
         "From here on the device never waits for the host, so times are exact on a busy machine."
@@ -103,6 +103,7 @@ def test_every_kind_of_call_is_timed(jobs, eager):
         trace()
         join(device_id=device if sys.argv[1] == "True" else None)
         other, both = dist.new_group([0, 1]), torch.ones(512, device=device)
+        exchange = [dist.P2POp(op, x, 1) for op in (dist.isend, dist.irecv)]
         dist.all_reduce(x)
 
         def coalesced():
@@ -119,7 +120,7 @@ def test_every_kind_of_call_is_timed(jobs, eager):
             ],
             "functional": lambda: [functional.all_reduce(x, "sum", dist.group.WORLD)],
             "messages": lambda: [dist.isend(x, 1), dist.irecv(x, 1)],
-            "batch": lambda: dist.batch_isend_irecv([dist.P2POp(op, x, 1) for op in (dist.isend, dist.irecv)]),
+            "batch": lambda: dist.batch_isend_irecv(exchange),
             "coalesced": coalesced,
             "after": lambda: [dist.all_reduce(x, async_op=True)],
         }

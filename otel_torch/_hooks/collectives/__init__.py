@@ -14,7 +14,8 @@ from otel_torch._settings import HookSettings
 def install(patches: Patches, settings: HookSettings) -> None:
     if not torch.distributed.is_available():
         return
-    from otel_torch._hooks.collectives import channels, fsdp, kernels
+    from otel_torch._hooks.collectives import channels, fsdp, kernels, pipelines
 
     kernels.install(patches, channels.Channels(patches))
     fsdp.install(patches)
+    pipelines.install(patches)

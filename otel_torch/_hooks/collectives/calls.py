@@ -45,6 +45,12 @@ class Call:
                 record_failure(self.record, error)
             self.tracer.finish(self.record, (at or monotonic_ns(), None))
 
+    def refuse(self, error: BaseException) -> None:
+        """The call itself raised, so the next one may take its number."""
+        if self.record.attributes and not self.record.finished:
+            self.record.attributes.pop(_names.COLLECTIVE_SEQUENCE, None)
+        self.end(error)
+
     def end_at_launch(self, at: int | None = None) -> None:
         self.annotate(_names.TIMING, _names.Timing.LAUNCH_ONLY)
         self.end(at=at)

@@ -102,7 +102,7 @@ def _launched(operation: Operation, begun: _Begun, result: Any, error: BaseExcep
         if error is None:
             returned(result)
         else:
-            call.end(error)
+            call.refuse(error)
     except Exception:
         if call is not None:
             call.end_at_launch()

@@ -52,6 +52,8 @@ class Sequence:
         """Call it after each call. It returns the call's number, if that has only now become known."""
         if failed and operation.tag is not None:
             self._messages = None
+        elif failed:
+            self._collectives = None
         return None
 
 
