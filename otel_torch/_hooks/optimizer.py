@@ -45,7 +45,7 @@ def install(patches: Patches, settings: HookSettings) -> None:
         def wrapper(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
             result = load(optimizer, *args, **kwargs)
             if patches.active:
-                # A fused optimizer has moved its count to the device, but what it was given may be on the host.
+                # A fused optimizer moves its count to the device; what it was given may be on the host.
                 _count_from(optimizer, args[0] if args else kwargs.get("state_dict"))
             return result
 

@@ -138,7 +138,7 @@ class Assembler:
 
 
 def _is_progress(record: Record, trace: Trace | None) -> bool:
-    """Not what goes on while training is stuck: a housekeeping thread's spans, collections, our own reports."""
+    """Not what goes on while training is stuck: a housekeeping thread's spans, collections, stalls."""
     if record.site.kind in (Kind.USER, Kind.OP):
         return trace is None or trace.kind is not None
     return record.site.kind != Kind.STALL and record.site.attributes.get(PAUSE_CAUSE) != Cause.GC

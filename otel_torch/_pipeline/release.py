@@ -9,7 +9,7 @@ from opentelemetry.trace import StatusCode
 
 from otel_torch import _names
 from otel_torch._faults import report_fault
-from otel_torch._finished import Batch, SpanData, Value
+from otel_torch._finished import Batch, Site, SpanData, Value
 from otel_torch._names import Kept, Kind
 from otel_torch._pacing import Pacer
 from otel_torch._pipeline.assembly import Assembly
@@ -23,6 +23,8 @@ from otel_torch._tracing.tracer import Tracer
 Observer = Callable[[Batch], None]
 # An observer sees a large batch in pieces, between which we can let go of the GIL.
 _PIECE = 128
+_RELEASED = Record()
+_RELEASED.site, _RELEASED.finished = Site("released", Kind.OTHER), True
 
 
 class Releaser:
@@ -39,6 +41,12 @@ class Releaser:
         self._tops: Tops | None = None
 
     def release(self, trace: Trace, assembly: Assembly, flushing: bool) -> None:
+        self._release(trace, assembly, flushing)
+        if assembly.top_released:
+            # The two refer to each other, which would leave every trace to the garbage collector.
+            trace.top = _RELEASED
+
+    def _release(self, trace: Trace, assembly: Assembly, flushing: bool) -> None:
         tracer, source = self._tracer, self._tracer.identity.source()
         tops = self._tops
         if tops is None or tops.source is not source:

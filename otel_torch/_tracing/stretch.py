@@ -40,9 +40,7 @@ class Stretch(Span):
 
     @property
     def live(self) -> bool:
-        if self.pending is not None:
-            return self.trace is not None or not self.settled
-        return self.trace is not None and self.trace.current
+        return not self.settled or (self.trace is not None and self.trace.current)
 
     def caller(self) -> Parent:
         return None if self.displaced is None else parent_from(self.displaced)

@@ -47,7 +47,8 @@ SCRIPT = """
     def update(in_function):
         model = nn.Linear(4, 4)
         optimizer = torch.optim.AdamW(model.parameters())
-        return model, torch.compile((lambda: optimizer.step()) if in_function else optimizer.step, backend=backend)
+        step = (lambda: optimizer.step()) if in_function else optimizer.step
+        return model, torch.compile(step, backend=backend)
 
     CASES = {
         "fullgraph": lambda: whole(True),

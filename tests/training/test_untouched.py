@@ -155,6 +155,21 @@ def test_no_tensor_is_kept_alive(instrumented):
         gc.enable()
 
 
+def test_steps_leave_no_garbage_to_collect(instrumented):
+    learner = Learner()
+    learner.train(1)
+    instrumented()
+    gc.collect()
+    gc.disable()
+    try:
+        with otel_torch.span("epoch"):
+            learner.train(200)
+        assert otel_torch.flush(60)
+        assert gc.collect() < 100
+    finally:
+        gc.enable()
+
+
 def test_uninstrument_leaves_torch_as_it_was(exported):
     learner = Learner()
     owners = [

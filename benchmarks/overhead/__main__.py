@@ -1,0 +1,135 @@
+"""What tracing costs, beside the stock SDK and other tools.
+
+    python benchmarks/overhead [--quick] [--arms ARM,...] [spans] [device] [gil] [mlp] [lora] [ddp]
+
+Every arm runs in a process of its own, in pairs of rounds: one traced, one not, in alternating order. CPU
+time is that of all the process's threads, up to a flush, with a receiver in another process. A figure is the
+median of the pairs, with its 95% interval. The arm `none` traces nothing, so it shows the noise.
+torchtel and traceml-ai run only if `make .venv-peers/.installed` has made their environment.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from intervals import Estimate
+from receiver import Receiver, free_port
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+PEERS = ROOT / ".venv-peers" / "bin"
+ARMS = ("none", "otel-torch", "sdk", "torch.profiler", "torchtel", "traceml-ai")
+WORKLOADS = {
+    "mlp": "784-512-256-10 MLP, batch 64",
+    "lora": "the same with LoRA",
+    "ddp": "2-rank DDP, tiny model",
+}
+SECTIONS = ("spans", "device", "gil", *WORKLOADS)
+
+
+class Bench:
+    def __init__(self, receiver, directory, quick):
+        self.receiver, self.directory, self.quick = receiver, directory, quick
+
+    def run(self, script, *words, arm="", ranks=1, env=None):
+        """Run a script of this folder, and return what its first rank measured."""
+        result = Path(self.directory, "result.json")
+        job = {"words": words, "endpoint": self.receiver.endpoint, "result": str(result), "quick": self.quick}
+        env = {
+            **{name: value for name, value in os.environ.items() if not name.startswith("OTEL_")},
+            "BENCHMARK_JOB": json.dumps(job),
+            "PYTHONPATH": f"{HERE}{os.pathsep}{ROOT}",
+            "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            **(env or {}),
+        }
+        python = PEERS / "python" if arm in ("torchtel", "traceml-ai") else sys.executable
+        launch = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        if arm == "traceml-ai":
+            aggregator = ["--aggregator-bind-host=127.0.0.1", f"--aggregator-port={free_port()}"]
+            command = [PEERS / "traceml", "run", HERE / script, "--mode=summary", *launch, *aggregator]
+        else:
+            command = [
+                python,
+                *(["-m", "torch.distributed.run", *launch] if ranks > 1 else []),
+                HERE / script,
+            ]
+        result.unlink(missing_ok=True)
+        done = subprocess.run(command, env=env, cwd=self.directory, capture_output=True, text=True)
+        if done.returncode or not result.exists():
+            sys.exit(f"{script} {' '.join(words)} failed:\n{done.stdout}{done.stderr}")
+        return json.loads(result.read_text())
+
+    def spans(self):
+        measured = self.run("spans.py", "host")
+        print("\nOne span, µs of CPU")
+        for where in ("calling thread", "all threads"):
+            ours, sdk = measured[f"otel-torch, {where}"], measured[f"sdk, {where}"]
+            print(f"  {where:<16} otel-torch {Estimate(ours):.2f}  SDK {Estimate(sdk):.1f}", end="")
+            print(f"  SDK / otel-torch {Estimate.of_ratio(sdk, ours):.1f}")
+        off, bare = measured["off"], measured["bare"]
+        print(f"  tracing off      decorated {Estimate(off):.3f}  bare wrapper {Estimate(bare):.3f}", end="")
+        print(f"  ratio {Estimate.of_ratio(off, bare):.2f}")
+
+    def device(self):
+        sys.path.insert(0, str(ROOT))
+        from tests.simcuda import build
+
+        try:
+            measured = self.run("spans.py", "device", env={"LD_PRELOAD": str(build.library())})
+        except build.Unavailable as reason:
+            print(f"\nNo CUDA simulator: {reason}")
+            return
+        print("\nOne span on the CUDA simulator, which is not a GPU: µs of CPU")
+        for where in ("calling thread", "all threads"):
+            device, host = measured[f"device, {where}"], measured[f"host, {where}"]
+            print(
+                f"  {where:<16} device-timed {Estimate(device):.2f}  host-timed {Estimate(host):.2f}", end=""
+            )
+            print(f"  ratio {Estimate.of_ratio(device, host):.2f}")
+        print("Wall time of a simulated step in which host and device each work for 4 ms, against no timer")
+        for timer in ("otel-torch", "synchronising timer"):
+            print(f"  {timer:<20} {Estimate.of_ratio(measured[timer], measured['no timer']):.3f}")
+
+    def gil(self):
+        print("\nThe training thread's waits for the GIL at 400 steps a second, ms")
+        for arm in ("none", "otel-torch", "sdk"):
+            waits = self.run("gil.py", arm)
+            print(f"  {arm:<16}", *(f" {label} {ms:.2f}" for label, ms in waits.items()))
+
+    def training(self, workload, arms):
+        print(f"\n{WORKLOADS[workload]}: CPU of all threads, for each step and rank")
+        for arm in arms:
+            before = self.receiver.requests()
+            measured = self.run("training.py", workload, arm, arm=arm, ranks=2 if workload == "ddp" else 1)
+            if arm in ("otel-torch", "sdk", "torchtel") and self.receiver.requests() == before:
+                sys.exit(f"{arm} exported nothing")
+            on, off = measured["on"], measured["off"]
+            added = Estimate([traced - plain for traced, plain in zip(on, off, strict=True)])
+            print(f"  {arm:<16} untraced {Estimate(off).median:6.0f} µs  added {added:.0f} µs", end="")
+            print(
+                f"  ratio {Estimate.of_ratio(on, off):.3f}  resident {measured['resident_mb']:+.0f} MB",
+                flush=True,
+            )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--quick", action="store_true", help="a few short rounds, to show that it runs")
+    parser.add_argument("--arms", type=lambda text: text.split(","), help=f"of {', '.join(ARMS)}")
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default all")
+    arguments = parser.parse_args()
+    arms = arguments.arms or (ARMS if PEERS.exists() else ARMS[:4])
+    if unknown := {*arguments.sections, *arms} - {*SECTIONS, *ARMS}:
+        parser.error(f"unknown: {', '.join(sorted(unknown))}")
+    with Receiver() as receiver, tempfile.TemporaryDirectory() as directory:
+        bench = Bench(receiver, directory, arguments.quick)
+        for section in arguments.sections or SECTIONS:
+            bench.training(section, arms) if section in WORKLOADS else getattr(bench, section)()
+
+
+main()
