@@ -45,6 +45,7 @@ def _attempt(name: str, pieces: list[Piece], window: range | None) -> Attempt:
     attempt = Attempt(name, pieces, max(piece.process.world_size for piece in pieces), machines)
     calls = Calls(attempt)
     attempt.offsets, attempt.stages = calls.clock_offsets(), calls.stages()
+    attempt.last_arrivals = calls.last_arrivals()
 
     shares, loose = [], []
     for piece in pieces:

@@ -20,13 +20,13 @@ from otel_torch._analysis.formats import SHAPE_ERRORS, Document, NotTraces, docu
 from otel_torch._analysis.loading import Loaded
 from otel_torch._analysis.query_api import QueryApi
 from otel_torch._analysis.spans import SpanStore, newest_run
-from otel_torch._analysis.wording import counted
+from otel_torch._analysis.wording import counted, duration
 
 _Content = TypeVar("_Content")
 
 # Jaeger answers with whole traces, and one can hold 10,000 spans.
 _JAEGER_LIMIT = 50
-_TEMPO_LIMIT = 1000
+_TEMPO_LIMIT = 500
 # Tempo refuses to search more than a week at once.
 _TEMPO_WINDOW_S = 6 * 86400
 _TEMPO_THREADS = 8
@@ -59,6 +59,10 @@ def load_backend(
                 progress(f"fetching from {api.url}, {loaded.store.seen:,} spans so far")
     except SHAPE_ERRORS as error:
         raise SourceError(api.url, f"unexpected answer: {shape_problem(error)}") from None
+    if not (loaded.store.pieces or loaded.store.outside_steps or loaded.problems):
+        what = "from otel-torch" if run_id is None else f"of the run {run_id!r}"
+        age = counted(since_s / 86400, "day") if since_s >= 86400 else duration(since_s * 1e9)
+        raise SourceError(api.url, f"no spans {what} in the last {age}; see --since")
     return loaded
 
 

@@ -5,18 +5,16 @@ It goes by times, not by parents: a parent may be another library's span, or may
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping
 from operator import itemgetter
 
 from otel_torch import _names
-from otel_torch._analysis.collectives import is_point_to_point
+from otel_torch._analysis.blocking import blocked_intervals
 from otel_torch._analysis.model import OTHER, Pause, Share
-from otel_torch._analysis.numbers import covered, union
+from otel_torch._analysis.numbers import Interval, covered, union
 from otel_torch._analysis.spans import Span
-from otel_torch._names import Kind, Phase, Timing
+from otel_torch._names import Kind, Phase
 
-Interval = tuple[int, int]
 PauseInterval = tuple[int, int, Pause]
 # Start, minus the end so that the outer sorts first, owner, and whether it gives way inside a firm one.
 _Layer = tuple[int, int, str | Pause | None, bool]
@@ -57,9 +55,9 @@ def divide(share: Share, transfers: Mapping[Span, int], pauses: Iterable[PauseIn
     blocked: list[Interval] = []
     moving: list[Interval] = []
     if collectives:
-        blocked = _blocked(share, collectives, phases, sorted(marks))
+        blocked = blocked_intervals(share, collectives, phases, sorted(marks), transfers)
         layers += [(start, -end, None, False) for start, end in blocked]
-        moving = union([(max(c.start, c.end - transfers.get(c, c.end)), c.end) for c in collectives])
+        moving = union([(span.end - transfers.get(span, 0), span.end) for span in collectives])
         share.transfers = sum([end - start for start, end in moving])
     elif not alone:
         share.unsure = _BACKWARD
@@ -101,53 +99,6 @@ def _self_times(layers: list[_Layer], begin: int, finish: int) -> dict[str | Pau
             until, owner, gives_way = -minus_end, new_owner, new_gives_way
             times.setdefault(owner, 0)
     return times
-
-
-def _blocked(share: Share, collectives: list[Span], phases: list[Span], marks: list[int]) -> list[Interval]:
-    """When the rank did nothing but wait for a collective. `marks` are moments at which it was active."""
-    phases.sort(key=lambda span: span.start)
-    starts = [span.start for span in phases]
-    placed = [(span, _phase_at(span.start, phases, starts)) for span in collectives]
-    # Tensor parallelism reduces in both directions, and waits at once.
-    in_forward = {_reduced_group(span) for span, phase in placed if phase and phase.name == Phase.FORWARD}
-    buckets: dict[Span, list[Span]] = {}
-    blocked = []
-    for span, phase in placed:
-        if phase and phase.name == Phase.BACKWARD and _reduced_group(span) not in (None, *in_forward):
-            buckets.setdefault(phase, []).append(span)
-            continue
-        if span.attributes.get(_names.TIMING) == Timing.LAUNCH_ONLY:
-            share.unsure |= {phase.name if phase else OTHER}
-            continue
-        # A call that blocks has one quiet stretch. One that does not is waited for in its last.
-        following = bisect_right(marks, span.start)
-        first = (span.start, min(span.end, marks[following]) if following < len(marks) else span.end)
-        last = _last_quiet(span.start, span.end, marks)
-        if is_point_to_point(span) and _phase_at(last[0], phases, starts) not in (phase, None):
-            last = first  # It merely finished during the next microbatch.
-        blocked.append(first if first[1] - first[0] > last[1] - last[0] else last)
-    for backward, spans in buckets.items():
-        # Gradient buckets travel while backward computes; it waits only after launching the last.
-        launched, done = max([span.start for span in spans]), max([span.end for span in spans])
-        if spans[-1].attributes.get(_names.TIMING) == Timing.LAUNCH_ONLY:
-            done = backward.end
-        blocked.append((launched, min(done, backward.end)))
-        if done > backward.end:
-            blocked.append(_last_quiet(backward.end, done, marks))
-    return union(blocked)
-
-
-def _reduced_group(span: Span) -> str | None:
-    return span.text(_names.COLLECTIVE_GROUP) if span.name == "all_reduce" else None
-
-
-def _last_quiet(start: int, end: int, marks: list[int]) -> Interval:
-    return max(start, marks[max(bisect_left(marks, end) - 1, 0)]), end
-
-
-def _phase_at(time: int, phases: list[Span], starts: list[int]) -> Span | None:
-    index = bisect_right(starts, time) - 1
-    return phases[index] if index >= 0 and time < phases[index].end else None
 
 
 def _overlap(first: list[Interval], second: list[Interval]) -> int:

@@ -16,7 +16,7 @@ _SKEW = 5 * MS
 def caveats(run: Run) -> Iterator[str]:
     for number, attempt in enumerate(run.attempts, 1):
         prefix = f"Attempt {number}: " if len(run.attempts) > 1 else ""
-        for check in (_sampling, _missing_ranks, _clocks, _errors):
+        for check in (_sampling, _missing_ranks, _clocks, _side_streams, _errors):
             yield from (prefix + note for note in check(attempt))
     shares = [share for step in run.steps for share in step.shares.values()]
     if len(run.ranks) > 1 and (unsure := {phase for share in shares for phase in share.unsure}):
@@ -68,6 +68,16 @@ def _clocks(attempt: Attempt) -> Iterator[str]:
             )
     if len(machines) > 1 and attempt.steps and (unknown := machines - attempt.offsets.keys()):
         yield f"No matched collectives show the clock offset of {counted(len(unknown), 'machine')}."
+
+
+def _side_streams(attempt: Attempt) -> Iterator[str]:
+    if attempt.last_arrivals and any(s.side_streams for step in attempt.steps for s in step.shares.values()):
+        rank, share = max(attempt.last_arrivals.items(), key=lambda item: item[1])
+        is_habit = share >= max(0.5, 1.5 / len(attempt.machines))
+        yield (
+            "Collectives ran on streams of their own, so waiting and unhidden communication are lower "
+            "bounds, and so is the cost of a rank that is slow all through forward or backward."
+        ) + (f" Rank {rank} came last to {share:.0%} of its collectives." if is_habit else "")
 
 
 def _errors(attempt: Attempt) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -17,10 +17,6 @@ _Node = TypeVar("_Node", int, str)
 _MEETINGS = ("all_", "reduce_scatter", "barrier")
 # One odd pair of ends must not move a clock.
 _LEAST_PAIRS = 3
-
-
-def is_point_to_point(span: Span) -> bool:
-    return _names.COLLECTIVE_PEER in span.attributes or span.name.endswith(("send", "recv"))
 
 
 class Calls:
@@ -54,6 +50,16 @@ class Calls:
                 spans = [span for _, span in members]
                 times.update(dict.fromkeys(spans, min([span.end - span.start for span in spans])))
         return times
+
+    def last_arrivals(self) -> dict[int, float]:
+        """For each rank, the share of its device-timed calls to which it came last."""
+        calls: Counter[int] = Counter()
+        last: Counter[int] = Counter()
+        for members in self._calls.values():
+            if len(members) > 1 and _names.DEVICE_STREAM in members[0][1].attributes:
+                calls.update([rank for rank, _ in members])
+                last[min(members, key=lambda member: member[1].end - member[1].start)[0]] += 1
+        return {rank: count / calls[rank] for rank, count in last.items()}
 
     def clock_offsets(self) -> dict[str, int]:
         """How far each machine is ahead of the lowest rank's that it can be compared with."""

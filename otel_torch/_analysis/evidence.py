@@ -21,6 +21,12 @@ _ENOUGH_APART = 7.0
 _ENOUGH_ON_ONE_RANK = 16.0
 _LEAST_DELAYS = 3
 _LEAST_GAP = 1.25
+_ABOVE_BACKGROUND = 2
+_ENOUGH_BY_REGULARITY = 10.0
+# A fault's own delays vary, so those this close below its smallest are its own too.
+_FRINGE = 0.7
+# More delays than this prove themselves by their number.
+_FEW = 12
 
 
 class Delay(NamedTuple):
@@ -29,7 +35,50 @@ class Delay(NamedTuple):
     rank: int
 
 
-def standing_apart(delays: list[Delay], next_size: float, ranks: int) -> list[Delay]:
+class Delays(NamedTuple):
+    """Those of one phase, among ranks that do the same work."""
+
+    large: list[Delay]
+    next_size: float  # of the largest that is too small to matter
+    ranks: int
+
+
+def after_warm_up(delays: list[Delay]) -> list[Delay]:
+    return [delay for delay in delays if not delay.step.warm_up]
+
+
+class Sifting:
+    """One phase's delays. Its faults can be told only once the noise in every phase is known."""
+
+    def __init__(self, phase: str, groups: list[Delays]) -> None:
+        self.phase = phase
+        self._all = sorted((delay for group in groups for delay in group.large), key=lambda d: -d.size)
+        self.measured = after_warm_up(self._all)
+        self._ranks = sum(group.ranks for group in groups)
+        next_size = max(group.next_size for group in groups)
+        self._apart = _without_strays(_standing_apart(self.measured, next_size, self._ranks))
+        self._on_one_rank = [delay for group in groups for delay in _on_one_rank(group)]
+
+    def unexplained(self) -> list[float]:
+        suspects = {*self._apart, *self._on_one_rank}
+        return [delay.size for delay in self.measured if delay not in suspects]
+
+    def faults(self, background: list[float]) -> list[Delay]:
+        """`background` is the unexplained delays of all phases, largest first."""
+        faults = self._apart
+        # A scheduler deals out time in slices, so its delays also leave gaps. But it spares no phase.
+        noise = background[1 + len(faults) // 4 :][:1] or [0]
+        if faults and faults[len(faults) // 2].size < _ABOVE_BACKGROUND * noise[0]:
+            faults = faults if _regularity(faults, self._ranks) >= _ENOUGH_BY_REGULARITY else []
+        blamed = {delay.rank for delay in faults}
+        if not (faults := faults + [delay for delay in self._on_one_rank if delay.rank not in blamed]):
+            return []
+        # Warm-up proves nothing, but a fault that is proved strikes there too.
+        ranks, least = {delay.rank for delay in faults}, _FRINGE * min(delay.size for delay in faults)
+        return faults + [d for d in self._all if d.step.warm_up and d.rank in ranks and d.size >= least]
+
+
+def _standing_apart(delays: list[Delay], next_size: float, ranks: int) -> list[Delay]:
     """The largest delays, down to a gap that noise would not leave. `delays` are largest first."""
     sizes = [*(delay.size for delay in delays), max(next_size, 1)]
     best, best_count = _ENOUGH_APART, 0
@@ -40,26 +89,34 @@ def standing_apart(delays: list[Delay], next_size: float, ranks: int) -> list[De
                 continue
             # In such a tail, each count * index * log(size / next size) is a standard exponential.
             total = _TAIL * count * log(gap)
-            evidence = total - width - width * log(total / width) if total > width else 0
-            evidence = (total if width == 1 else evidence) + _regularity(delays, count, ranks) - log(count)
+            strays = width - 1 + (width - 1) * log(max(1, total / width))
+            evidence = (
+                total - strays - log(count) + (_regularity(delays[:count], ranks) if count <= _FEW else 0)
+            )
             if evidence > best:
                 best, best_count = evidence, count
-    # Where a fault's own delays vary, its smallest lie in the gap too.
-    return [delay for delay in delays if delay.size > 0.7 * sizes[best_count - 1]] if best_count else []
+    return [delay for delay in delays if delay.size > _FRINGE * sizes[best_count - 1]] if best_count else []
 
 
-def _regularity(delays: list[Delay], count: int, ranks: int) -> float:
-    """What a handful of delays gain by being on one rank, and by coming at even intervals."""
-    if count > 12:
-        return 0
-    few = delays[:count]
-    evidence = (count - 1) * log(ranks) if len({delay.rank for delay in few}) == 1 else 0
-    strides = {after - before for before, after in pairwise(sorted(delay.step.number for delay in few))}
-    return evidence + ((count - 2) * log(max(strides.pop(), 1)) if len(strides) == 1 else 0)
+def _regularity(delays: list[Delay], ranks: int) -> float:
+    """What delays gain by being on one rank, and by coming at even intervals."""
+    evidence = (len(delays) - 1) * log(ranks) if len({delay.rank for delay in delays}) == 1 else 0
+    strides = {after - before for before, after in pairwise(sorted(delay.step.number for delay in delays))}
+    return evidence + ((len(delays) - 2) * log(max(strides.pop(), 1)) if len(strides) == 1 else 0)
 
 
-def on_one_rank(delays: list[Delay], ranks: int) -> list[Delay]:
-    """The delays of ranks that have far more than their share of the largest, among `ranks` alike."""
+def _without_strays(delays: list[Delay]) -> list[Delay]:
+    """Where one rank has most of them, another's single delay is noise that happened to be large."""
+    counts = Counter(delay.rank for delay in delays)
+    most = max(counts.values(), default=0)
+    if most < 0.6 * len(delays):
+        return delays
+    return [delay for delay in delays if counts[delay.rank] > max(1, most // 8)]
+
+
+def _on_one_rank(group: Delays) -> list[Delay]:
+    """The delays of ranks that have far more than their share of the largest."""
+    delays, ranks = sorted(after_warm_up(group.large), key=lambda delay: -delay.size), group.ranks
     counts: Counter[int] = Counter()
     best: dict[int, tuple[float, float]] = {}  # evidence, and the size down to which it holds
     for seen, delay in enumerate(delays, 1):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import NamedTuple
 
-from otel_torch._analysis.evidence import Delay
+from otel_torch._analysis.evidence import Delay, Delays
 from otel_torch._analysis.model import MS, Run, Share, Step
 from otel_torch._analysis.numbers import median, quantile
 
@@ -55,9 +55,10 @@ class Comparison:
         self._typical = [row for row in measured if row.step.typical]
         # What a healthy rank takes in a typical step.
         self.usual = median(quantile(row.work.values(), 0.25) for row in self._typical or measured)
-        self.least_delay = max(_DELAY_LEAST, _DELAY_SHARE * run.step_time)
+        self._least_delay = max(_DELAY_LEAST, _DELAY_SHARE * run.step_time)
+        self.steady = self._steady()
 
-    def steady(self) -> dict[int, list[Delay]]:
+    def _steady(self) -> dict[int, list[Delay]]:
         """The ranks that are slower in nearly every step, with their excess in each, be it negative."""
         suspects = self._suspects()
         excess: dict[int, list[Delay]] = {rank: [] for rank in suspects}
@@ -96,29 +97,27 @@ class Comparison:
             and quantile(sizes, 0.15) >= middle / 3
         )
 
-    def delays(self, steady: dict[int, list[Delay]]) -> tuple[list[Delay], float]:
-        """Single delays of the other ranks, largest first, and the size of the next that is too small."""
-        delays, next_size = [], 0.0
-        least = self.least_delay
+    def delays(self) -> Delays:
+        """The single delays of the ranks that are not steadily slow."""
+        large, next_size = [], 0.0
         for step, work in self._rows:
-            if steady:
-                work = {rank: time for rank, time in work.items() if rank not in steady}
+            if self.steady:
+                work = {rank: time for rank, time in work.items() if rank not in self.steady}
             # A rank without peers in this step is compared with other steps.
             level = median(work.values()) if len(work) > 1 else self.usual
             for rank, time in work.items():
-                if (size := time - level) >= least:
-                    delays.append(Delay(size, step, rank))
+                if (size := time - level) >= self._least_delay:
+                    large.append(Delay(size, step, rank))
                 elif size > next_size and not step.warm_up:
                     next_size = size
-        return sorted(delays, key=lambda delay: -delay.size), next_size
+        return Delays(large, next_size, len(self.ranks))
 
-    def shared_delays(self) -> tuple[list[Delay], float]:
-        """As `delays`, for steps in which most of the ranks were slow at once."""
+    def shared_delays(self) -> Delays:
+        """The steps in which most of the ranks were slow at once."""
         rows = [row for row in self._rows if len(row.work) > 1 and not row.step.warm_up]
         delays = [Delay(median(work.values()) - self.usual, step, min(work)) for step, work in rows]
-        small = [delay.size for delay in delays if delay.size < self.least_delay]
-        large = [delay for delay in delays if delay.size >= self.least_delay]
-        return sorted(large, key=lambda delay: -delay.size), max(small, default=0)
+        next_size = max((delay.size for delay in delays if delay.size < self._least_delay), default=0)
+        return Delays([delay for delay in delays if delay.size >= self._least_delay], next_size, 1)
 
     def mean(self) -> float:
         """What a healthy rank takes, with the slow steps counted in."""

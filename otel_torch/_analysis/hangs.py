@@ -149,13 +149,29 @@ def _disagreement(attempt: Attempt, waiting: dict[int, Stall]) -> Finding:
         ((call, _, _), (shown, *_)), *_ = camps.items()
         opening = f"Every rank entered {call} and it does not complete, so suspect the network or a device"
         return _finding([], f"{opening}. They wait {whereabouts(shown)}", shown, waiting)
-    odd = min(camps.values(), key=lambda camp: (len(camp), -_lead(attempt, camp[0])))
+    odd = min(
+        camps.values(), key=lambda camp: (len(camp), _is_as_usual(attempt, camp[0]), -_lead(attempt, camp[0]))
+    )
     ranks = [stall.piece.rank for stall in odd]
     opening = (
-        f"{capital(listed('rank', ranks))} skipped a collective or made another than the rest: "
+        f"{capital(listed('rank', ranks))} is out of step with the rest, as if it had skipped a collective: "
         f"it is in {_call(odd[0])} {whereabouts(odd[0])}"
     )
     return _finding(ranks, opening, odd[0], waiting)
+
+
+def _is_as_usual(attempt: Attempt, stall: Stall) -> bool:
+    """Whether the rank's last whole step made the same call at this place in its order."""
+    call, rank = _call(stall), stall.piece.rank
+    share = next((step.shares[rank] for step in reversed(attempt.steps) if rank in step.shares), None)
+    before = {
+        span.number(_names.COLLECTIVE_SEQUENCE) or 0: span.name
+        for span in (share.piece.spans.values() if share else ())
+        if span.kind == Kind.COLLECTIVE and span.text(_names.COLLECTIVE_GROUP) == call.group
+    }
+    if not before or call.sequence is None:
+        return False
+    return before.get(min(before) + (call.sequence - min(before)) % len(before)) == call.op
 
 
 def _lead(attempt: Attempt, stall: Stall) -> int:

@@ -27,7 +27,7 @@ NO_STEPS = "the run has no step in the range given to --steps"
 
 _STEPS_IN_NAME = re.compile(r"\.steps-(-?\d+)-(-?\d+)\.jsonl(\.gz)?$")
 # A file that is no trace file has a problem on every line.
-_MOST_PROBLEMS_IN_A_FILE = 20
+_MOST_PROBLEMS_IN_A_FILE = 10
 _MOST_LISTINGS = 10
 _FILES_TO_PEEK_AT = 3
 _MOST_SHOWN = 5

@@ -30,6 +30,7 @@ class Share:
     communication: int = 0  # blocked in one that all had reached
     transfers: int = 0  # all time with a transfer under way, hidden by compute or not
     unsure: frozenset[str] = frozenset()  # phases whose work may include waiting
+    side_streams: bool = False  # whether collectives ran beside compute on the device
 
     @property
     def duration(self) -> int:
@@ -64,6 +65,7 @@ class Attempt:
     machines: dict[int, str]  # by rank
     offsets: dict[str, int] = field(default_factory=dict)  # how far each machine's clock is ahead
     stages: dict[int, int] = field(default_factory=dict)  # by rank; empty without a pipeline
+    last_arrivals: dict[int, float] = field(default_factory=dict)  # by rank, a share of its collectives
     steps: list[Step] = field(default_factory=list)
     passes: list[Share] = field(default_factory=list)  # evaluation, and work that no update followed
     stalls: list[Stall] = field(default_factory=list)

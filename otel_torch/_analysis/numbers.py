@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+Interval = tuple[int, int]
+
 
 def quantile(values: Iterable[float], share: float) -> float:
     """Always one of the values, the lower where two would do. 0 if there are none."""
@@ -15,8 +17,8 @@ def median(values: Iterable[float]) -> float:
     return quantile(values, 0.5)
 
 
-def union(intervals: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    merged: list[tuple[int, int]] = []
+def union(intervals: Iterable[Interval]) -> list[Interval]:
+    merged: list[Interval] = []
     for start, end in sorted(intervals):
         if merged and start <= merged[-1][1]:
             if end > merged[-1][1]:
@@ -26,5 +28,5 @@ def union(intervals: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
     return merged
 
 
-def covered(intervals: Iterable[tuple[int, int]]) -> int:
+def covered(intervals: Iterable[Interval]) -> int:
     return sum([end - start for start, end in union(intervals)])

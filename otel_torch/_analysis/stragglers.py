@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from otel_torch._analysis.causes import hints
-from otel_torch._analysis.evidence import Delay, on_one_rank, standing_apart
+from otel_torch._analysis.evidence import Delay, Sifting, after_warm_up
 from otel_torch._analysis.excess import Comparison, peer_groups, phases_of
 from otel_torch._analysis.findings import cost_sentence, is_costly, trace_ids
 from otel_torch._analysis.model import MS, Finding, Run, Step
@@ -16,6 +16,7 @@ from otel_torch._analysis.wording import capital, duration, listed, place, when
 from otel_torch._names import Phase
 
 STRAGGLER = "straggler"
+SLOW_STEPS = "slow_steps"
 
 _INPUT_SHARE, _INPUT_LEAST = 0.25, 2 * MS
 # A delay that came only once or twice must be beyond anything that a scheduler does.
@@ -26,14 +27,22 @@ _ALIKE = 1.3
 
 def find_slow_work(run: Run) -> Iterator[Finding]:
     groups = peer_groups(run)
+    unequal, at_once = [], []
     for phase in phases_of(run):
         comparisons = [Comparison(run, phase, group) for group in groups]
-        starved = _input_bound(run, comparisons) if phase == Phase.DATA else None
-        yield from [starved] if starved else ()
-        yield from _unequal(run, comparisons)
-        if not starved:
-            for comparison in comparisons:
-                yield from _all_at_once(run, comparison)
+        for comparison in comparisons:
+            yield from (_steady_finding(run, comparison, alike) for alike in _alike(comparison.steady))
+        unequal.append(Sifting(phase, [comparison.delays() for comparison in comparisons]))
+        if phase == Phase.DATA and (starved := _input_bound(run, comparisons)):
+            yield starved
+        else:
+            at_once += [Sifting(phase, [comparison.shared_delays()]) for comparison in comparisons]
+    background = sorted((size for each in (*unequal, *at_once) for size in each.unexplained()), reverse=True)
+    for siftings, describe in ((unequal, _intermittent_finding), (at_once, _shared_finding)):
+        for sifting in siftings:
+            faults = sifting.faults(background) or _one_offs(run, sifting.measured)
+            if faults and is_costly(run, _cost(run, faults)):
+                yield describe(run, sifting.phase, faults)
 
 
 def _input_bound(run: Run, comparisons: list[Comparison]) -> Finding | None:
@@ -51,58 +60,18 @@ def _input_bound(run: Run, comparisons: list[Comparison]) -> Finding | None:
     return Finding("input_bound", [], Phase.DATA, waits / MS, message, [s.trace_id() for s in examples])
 
 
-def _unequal(run: Run, comparisons: list[Comparison]) -> Iterator[Finding]:
-    phase = comparisons[0].phase
-    delays: list[Delay] = []
-    faults: list[Delay] = []
-    next_size = 0.0
-    for comparison in comparisons:
-        steady = comparison.steady()
-        for alike in _alike(steady):
-            yield _steady_finding(run, comparison, alike)
-        own, too_small = comparison.delays(steady)
-        faults += on_one_rank(_measured(own), len(comparison.ranks))
-        delays += own
-        next_size = max(next_size, too_small)
-    delays.sort(key=lambda delay: -delay.size)
-    faults = _without_strays(standing_apart(_measured(delays), next_size, len(run.ranks))) or faults
-    if faults:
-        ranks, least = {delay.rank for delay in faults}, min(delay.size for delay in faults)
-        faults += [d for d in delays if d.step.warm_up and d.rank in ranks and d.size >= 0.7 * least]
-    else:
-        faults = _one_offs(run, _measured(delays))
-    if faults and is_costly(run, _cost(run, faults)):
-        yield _intermittent_finding(run, phase, faults)
-
-
-def _all_at_once(run: Run, comparison: Comparison) -> Iterator[Finding]:
-    delays, next_size = comparison.shared_delays()
-    faults = standing_apart(delays, next_size, 1) or _one_offs(run, delays)
-    if faults and is_costly(run, cost := _cost(run, faults)):
-        steps = _numbers(faults)
-        message = (
-            f"Most ranks at once spend {duration(_usual(faults))} more {place(comparison.phase)} "
-            f"{when(steps)}. {cost_sentence(run, cost)}"
-        )
-        yield Finding("slow_steps", [], comparison.phase, cost, message, trace_ids(faults), steps)
-
-
-def _measured(delays: list[Delay]) -> list[Delay]:
-    return [delay for delay in delays if not delay.step.warm_up]
+def _shared_finding(run: Run, phase: str, delays: list[Delay]) -> Finding:
+    steps, cost = _numbers(delays), _cost(run, delays)
+    message = (
+        f"Most ranks at once spend {duration(_usual(delays))} more {place(phase)} {when(steps)}. "
+        f"{cost_sentence(run, cost)}"
+    )
+    return Finding(SLOW_STEPS, [], phase, cost, message, trace_ids(delays), steps)
 
 
 def _one_offs(run: Run, delays: list[Delay]) -> list[Delay]:
     large = [delay for delay in delays if delay.size >= max(_ONE_OFF_LEAST, 2 * run.step_time)]
     return large if len({delay.step for delay in large}) <= 2 else []
-
-
-def _without_strays(delays: list[Delay]) -> list[Delay]:
-    """Where one rank has nearly all of them, another's single delay is noise that happened to be large."""
-    counts = Counter(delay.rank for delay in delays)
-    most = max(counts.values(), default=0)
-    if most < 0.6 * len(delays):
-        return delays
-    return [delay for delay in delays if counts[delay.rank] > max(1, most // 8)]
 
 
 def _alike(steady: dict[int, list[Delay]]) -> list[list[Delay]]:
@@ -115,7 +84,7 @@ def _alike(steady: dict[int, list[Delay]]) -> list[list[Delay]]:
 
 
 def _usual(delays: list[Delay]) -> float:
-    measured = _measured(delays)
+    measured = after_warm_up(delays)
     return median(delay.size for delay in [d for d in measured if d.step.typical] or measured)
 
 
@@ -136,7 +105,7 @@ def _steady_finding(run: Run, comparison: Comparison, delays: list[Delay]) -> Fi
     ranks, phase = sorted({delay.rank for delay in delays}), comparison.phase
     size, cost = _usual(delays), _cost(run, delays)
     # Typical steps show a steady fault better than the worst do.
-    examples = sorted(_measured(delays), key=lambda delay: abs(delay.size - size))
+    examples = sorted(after_warm_up(delays), key=lambda delay: abs(delay.size - size))
     sentences, details = hints(phase, examples)
     message = (
         f"{capital(listed('rank', ranks))} {'is' if len(ranks) == 1 else 'are'} slow {place(phase)}: "
@@ -161,7 +130,7 @@ def _intermittent_finding(run: Run, phase: str, delays: list[Delay]) -> Finding:
     else:
         who = capital(listed("rank", ranks)) if len(run.ranks) > 1 else "The job"
         opening = f"{who} {'loses' if len(ranks) == 1 else 'lose'} {duration(size)} {place(phase)}"
-    sentences, hinted = hints(phase, _measured(delays))
+    sentences, hinted = hints(phase, after_warm_up(delays))
     message = f"{opening} {when(steps)}. {cost_sentence(run, cost)}{sentences}"
     details: dict[str, Any] = {
         "pattern": "moving" if moving else "intermittent",
@@ -169,6 +138,6 @@ def _intermittent_finding(run: Run, phase: str, delays: list[Delay]) -> Finding:
         "steps_by_rank": {str(rank): sorted(by_rank[rank]) for rank in ranks},
         **hinted,
     }
-    is_straggler = len(run.ranks) > 1 and len(_numbers(_measured(delays))) > 2
-    kind = STRAGGLER if is_straggler else "slow_steps"
-    return Finding(kind, ranks, phase, cost, message, trace_ids(_measured(delays)), steps, details)
+    is_straggler = len(run.ranks) > 1 and len(_numbers(after_warm_up(delays))) > 2
+    kind = STRAGGLER if is_straggler else SLOW_STEPS
+    return Finding(kind, ranks, phase, cost, message, trace_ids(after_warm_up(delays)), steps, details)

@@ -26,7 +26,7 @@ from otel_torch._analysis.wording import counted, printable
 
 _ANY_STEP = 2**63
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_MOST_PROBLEMS_SHOWN = 10
+_MOST_PROBLEMS_SHOWN = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

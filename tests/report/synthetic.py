@@ -15,6 +15,7 @@ EPOCH = 1_790_000_000_000 * MS
 # Shares of a step's compute.
 _SHARES = {"data": 0.04, "forward": 0.30, "backward": 0.56, "optimizer": 0.08, "other": 0.02}
 _PARTS = 2  # layers, gradient buckets or microbatches
+_PARTS_ON_STREAMS = 6
 _STALL_TIMEOUT = 120_000 * MS
 _STACK = (
     '  File "/job/train.py", line 40, in main\n    loop()\n  File "/job/train.py", line 12, in {}\n    x\n'
@@ -38,7 +39,7 @@ class Delay:
 class Job:
     ranks: int = 2
     steps: int = 30
-    style: str = "ddp"  # or fsdp, or pipeline
+    style: str = "ddp"  # ddp, fsdp or pipeline as on gloo; ddp_on_streams or fsdp_on_streams as on NCCL
     stage_loads: tuple = (1,)
     step_ms: float = 100
     data_ms: float = 0  # more for every rank
@@ -185,7 +186,7 @@ class _Rank:
         self.zero = EPOCH + int((job.start_s * 1000 + job.offset_ms(rank)) * MS)
         self.open, self.spans, self.exported, self.lengths = [], [], [], []
         self.sequences = Counter()
-        self.awaited = self.last_call = None
+        self.awaited = self.last_call = self.queued = None
 
     def train(self):
         job = self.job
@@ -235,6 +236,41 @@ class _Rank:
                 if phase == "backward" and not self.strikes("skip"):
                     yield from self.wait(*self.launch("reduce_scatter", "0", self.job.ranks))
             self.end()
+
+    def ddp_on_streams(self):
+        yield from self.phase("forward")
+        self.begin("backward", "phase")
+        for _ in range(_PARTS_ON_STREAMS):
+            yield from self.work("backward", _PARTS_ON_STREAMS)
+            bucket = yield from self.enqueue("all_reduce")
+        yield from self.wait(*bucket)
+        self.end()
+
+    def fsdp_on_streams(self):
+        """Each layer's parameters are gathered while the layer before it computes."""
+        for phase in ("forward", "backward"):
+            self.begin(phase, "phase")
+            call = yield from self.enqueue("all_gather")
+            for layer in range(1, _PARTS_ON_STREAMS + 1):
+                yield from self.wait(*call)
+                if layer < _PARTS_ON_STREAMS:
+                    call = yield from self.enqueue("all_gather")
+                yield from self.work(phase, _PARTS_ON_STREAMS)
+                if phase == "backward":
+                    gradients = yield from self.enqueue("reduce_scatter")
+            if phase == "backward":
+                yield from self.wait(*gradients)
+            self.end()
+
+    def enqueue(self, op):
+        """NCCL's stream runs one call at a time, and a span starts when its call does."""
+        computing = self.now
+        if self.queued:
+            yield from self.wait(*self.queued)
+        self.queued = self.launch(op, "0", self.job.ranks)
+        self.queued[1].values["torch.device.stream"] = 20
+        self.now = computing
+        return self.queued
 
     def pipeline(self):
         neighbours = [self.rank - self.replicas, self.rank + self.replicas]
@@ -286,7 +322,7 @@ class _Rank:
 
     def wait(self, call, span):
         yield call
-        span.end = call.end + self.random.expovariate(1 / 50_000)
+        span.end = span.end or call.end + self.random.expovariate(1 / 50_000)
         self.now = max(self.now, span.end)
 
     def begin(self, name, kind, values=()):
@@ -325,6 +361,8 @@ class _Rank:
         trace_id = self.simulation.trace_ids[kind, self.step, self.rank // job.ranks_per_trace]
         common = {"torch.rank": self.rank, "torch.node.id": self.rank // job.ranks_per_machine}
         common |= {"torch.clock": "host", **({"torch.step": self.step} if kind == "step" else {})}
+        if job.style.endswith("on_streams"):
+            common |= {"torch.clock": "cuda", "torch.device.name": "cuda:0", "torch.device.stream": 7}
         for span in spans:
             if span.end is not None:
                 times = self.zero + int(span.start), self.zero + int(span.end)
