@@ -60,7 +60,7 @@ def find_settings(model: nn.Module) -> list[Setting]:
     ]
 
 
-def _parts(module: nn.Module, path: str, seen: set[int]) -> Iterator[_Part]:
+def _parts(module: Any, path: str, seen: set[int]) -> Iterator[_Part]:
     """A wrapper has the same path as what it wraps."""
     seen.add(id(module))
     classes = frozenset(
@@ -69,7 +69,7 @@ def _parts(module: nn.Module, path: str, seen: set[int]) -> Iterator[_Part]:
     yield _Part(path or "the root", module, classes)
     for name, child in module._modules.items():
         if child is not None and id(child) not in seen:
-            is_wrapped = name == wrapped_child(type(module))
+            is_wrapped = name == wrapped_child(module.__class__)
             yield from _parts(child, path if is_wrapped else f"{path}.{name}".removeprefix("."), seen)
 
 

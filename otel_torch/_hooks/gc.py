@@ -42,8 +42,11 @@ def install(patches: Patches, settings: HookSettings) -> None:
         elif monotonic_ns() - start > _THRESHOLD_NS and start and (tracer := process.tracer):
             _record(tracer, start, info["generation"])
 
+    def remove() -> None:
+        gc.callbacks[:] = [callback for callback in gc.callbacks if callback is not on_collection]
+
     gc.callbacks.append(on_collection)
-    patches.on_undo(lambda: on_collection in gc.callbacks and gc.callbacks.remove(on_collection))
+    patches.on_undo(remove)
 
 
 def _record(tracer: Tracer, start: int, generation: int) -> None:

@@ -33,7 +33,7 @@ from otel_torch._tracing.tracer import Tracer, process
 # How many objects in an output are looked at, nearest first.
 _MAX_OUTPUTS = 512
 
-_next_node_number = torch.autograd._get_sequence_nr
+_next_node_number = torch._C._autograd._get_sequence_nr
 _when_engine_ends = torch.autograd.Variable._execution_engine.queue_callback
 
 

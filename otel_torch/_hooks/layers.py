@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from torch import jit, nn
 
@@ -34,19 +35,24 @@ def find_layers(root: nn.Module, depth: int) -> dict[nn.Module, Layer]:
         if isinstance(parent, jit.ScriptModule):
             continue
         for name, child in parent._modules.items():
-            if child is None or (inner := unwrap(child)) in seen:
+            inner: Any = None if child is None else unwrap(child)
+            if inner is None or inner in seen:
                 continue
             seen.add(inner)
-            if _only_holds(type(inner)):
+            if _only_holds(inner.__class__):
                 queue.appendleft((inner, f"{prefix}{name}.", levels))
                 continue
-            layer = layers[inner] = _layer(prefix + name, type(inner))
-            while child is not inner:
-                layers[child] = layer
-                child = getattr(child, wrapped_child(type(child)) or "")
+            layer = layers[inner] = _layer(prefix + name, inner.__class__)
+            layers.update(dict.fromkeys(_wrappers(child, inner), layer))
             if levels > 1:
                 queue.append((inner, f"{prefix}{name}.", levels - 1))
     return layers
+
+
+def _wrappers(module: Any, inner: nn.Module) -> Iterator[nn.Module]:
+    while module is not inner:
+        yield module
+        module = module._modules[wrapped_child(module.__class__)]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,6 +5,7 @@ The application's threads add to it. Any thread may close it, under the tracer's
 
 from __future__ import annotations
 
+import threading
 from collections import Counter
 from time import monotonic_ns
 
@@ -28,10 +29,11 @@ _MAX_CALLS = 512
 
 
 class SetupTrace(Loop):
-    """It stands among the tracer's loops, since those are told when their thread or the run ends."""
+    """It stands among the tracer's loops, which are told to rest when their thread or the run ends."""
 
     def __init__(self, tracer: Tracer) -> None:
         super().__init__(tracer)
+        self.thread = _UntilOver(self)
         self.trace = Trace()
         self.root = self.trace.top = tracer.begin(_ROOT, None, (monotonic_ns(), None))
         self.root.trace = self.trace
@@ -115,6 +117,17 @@ class SetupTrace(Loop):
         if type(caller) is Record and stretch_above(caller) is None:
             return self.tracer.context_of(caller)
         return caller if isinstance(caller, SpanContext) else None
+
+
+class _UntilOver(threading.Thread):
+    """Never started. It seems to end when training begins, so the pipeline closes the trace then."""
+
+    def __init__(self, setup: SetupTrace) -> None:
+        super().__init__(name="otel-torch-setup")
+        self._setup = setup
+
+    def is_alive(self) -> bool:
+        return not self._setup.is_over
 
 
 def open_setup(tracer: Tracer) -> SetupTrace | None:

@@ -97,8 +97,8 @@ def _call_of(module: nn.Module, depth: int) -> _Call | None:
     if not (recomputes or this_thread.nested):
         # Inside a model that has no `forward` span, as in a loader's worker, nothing has one.
         return None if outer else _call_of_model(module, depth)
-    layer = _last_known.get(module) if recomputes else outer and outer.layers.get(module)
-    tracer = process.tracer
+    layers = _last_known if recomputes else outer.layers if outer else {}
+    layer, tracer = layers.get(module), process.tracer
     if layer is None or tracer is None or this_thread.paused or is_tracing():
         return None
     if outer and outer.layer is layer and outer.module is not module and outer.recomputes == recomputes:

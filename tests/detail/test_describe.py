@@ -1,4 +1,5 @@
 import logging
+import re
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import otel_torch
 from tests import simcuda
 from tests.detail.training import Block, Transformer
+from tests.support.processes import ROOT
 
 
 @pytest.fixture
@@ -125,6 +127,13 @@ def test_it_runs_no_operator_and_none_of_the_models_code(exported):
 def test_it_logs_while_tracing_is_off(log):
     otel_torch.describe(nn.Linear(1000, 2))
     assert "parameters: 2,002 (float32)" in log()
+
+
+def test_the_manuals_example(traced_job):
+    manual = (ROOT / "docs" / "model.md").read_text()
+    script, printed = re.findall(r"```(?:python|text)\n(.*?)```", manual, re.DOTALL)
+    process, _ = traced_job(script)
+    assert re.findall(r"rank 0: .*", process.stderr) == printed.splitlines()
 
 
 def test_what_is_no_model_is_refused():

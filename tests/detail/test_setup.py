@@ -36,7 +36,6 @@ def test_both_ways_off_the_meta_device(exported, caplog):
     Transformer().to_empty(device="cpu")
     on_meta().to_empty(device="meta")
     train(model, loader(1))
-    otel_torch.shutdown()
 
     spans = exported()
     assert spans.trees() == ["setup(materialize, materialize)", STEP]
