@@ -8,6 +8,7 @@ import time
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.multiprocessing.spawn import spawn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 RANKS, SLOW_RANK = 2, 1
@@ -69,4 +70,4 @@ def train(rank: int, meeting_place: str, steps: int) -> None:
 
 
 if __name__ == "__main__":
-    torch.multiprocessing.spawn(train, (sys.argv[1], int(sys.argv[2])), RANKS)  # type: ignore[attr-defined]
+    spawn(train, (sys.argv[1], int(sys.argv[2])), RANKS)

@@ -40,7 +40,7 @@ def _begin() -> PhaseSpan | None:
     try:
         # Reentrant checkpointing runs the engine again inside a backward.
         loop = None if in_backward() or is_tracing() else current_loop()
-        return loop and begin_backward(loop)
+        return begin_backward(loop) if loop else None
     except Exception:
         report_fault("tracing a backward")
         return None

@@ -19,7 +19,7 @@ _MAX_ITEMS = 8
 def note_batch(loop: Loop, batch: object) -> None:
     """Of a step's batches, the largest counts."""
     shape = _first_shape(batch, _MAX_DEPTH)
-    holder = loop.pending or (loop.passes.step and loop.passes.step.top)
+    holder = loop.pending or (loop.passes.step.top if loop.passes.step else None)
     if shape is not None and holder is not None:
         known = holder.attributes
         if known is None:

@@ -41,7 +41,7 @@ def as_fetch(fetch: Callable[..., Any], patches: Patches, of_iterator: bool) -> 
 def _begin(iterator: object | None) -> PhaseSpan | None:
     try:
         loop = current_loop()
-        return loop and begin_fetch(loop, iterator)
+        return begin_fetch(loop, iterator) if loop else None
     except Exception:
         report_fault("tracing a fetch")
         return None

@@ -6,7 +6,6 @@ export, and turn off fused inference.
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +14,7 @@ import torch
 from torch import nn
 
 from otel_torch import _compiling, _names
+from otel_torch._caching import cached
 from otel_torch._compiling import never_compile
 from otel_torch._faults import report_fault
 from otel_torch._finished import Site
@@ -87,7 +87,7 @@ def _begin(module: nn.Module, inputs: object) -> PhaseSpan | None:
         return None
 
 
-@functools.lru_cache(maxsize=256)
+@cached
 def _site(kind: type) -> Site:
     name = Phase.LOSS if issubclass(kind, nn.modules.loss._Loss) else Phase.FORWARD
     return Site(name, Kind.PHASE, {_names.MODULE_CLASS: class_name(kind)})

@@ -16,6 +16,7 @@ import torch
 from torch.optim import Optimizer
 
 from otel_torch import _compiling, _names
+from otel_torch._caching import cached
 from otel_torch._compiling import never_compile, transparent
 from otel_torch._faults import report_fault
 from otel_torch._finished import Site
@@ -77,7 +78,7 @@ def as_update(step: Callable[..., Any], patches: Patches, scaler: bool = False) 
     return wrapper
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def _subclasses(kind: type[Optimizer]) -> Iterator[type[Optimizer]]:
     for subclass in kind.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
@@ -175,7 +176,7 @@ def _on_host(value: Any) -> bool:
     )
 
 
-@functools.lru_cache(maxsize=64)
+@cached
 def _site(kind: type, has_closure: bool) -> Site:
     closure = {_names.OPTIMIZER_CLOSURE: True} if has_closure else {}
     return Site(Phase.OPTIMIZER, Kind.PHASE, {_names.OPTIMIZER_CLASS: class_name(kind), **closure})

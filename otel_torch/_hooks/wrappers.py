@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-
 from torch import nn
 
+from otel_torch._caching import cached
 from otel_torch._tracing.attributes import MAX_NAME, clean_text
 
 # By name, so that none has to be imported: each wrapper's class, and the child that it wraps.
@@ -24,7 +23,7 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module
 
 
-@functools.lru_cache(maxsize=1024)
+@cached
 def wrapped_child(kind: type) -> str | None:
     """The name of the child that this class of module only wraps."""
     ours = (base.__name__ for base in kind.__mro__ if base.__module__.startswith("torch."))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from opentelemetry.trace import StatusCode
 
 from otel_torch import _names
-from otel_torch._faults import report_fault
+from otel_torch._faults import report_fault, warn_once
 from otel_torch._finished import Batch, Site, SpanData, Value
 from otel_torch._names import Kept, Kind
 from otel_torch._pacing import Pacer
@@ -63,6 +63,8 @@ class Releaser:
                 records.append(records.pop(records.index(top)))
             if trace.kind is not None:
                 self._close_rank(trace, assembly, top, tops)
+            if tracer.settings.clock == "cuda" and top.site.kind in (Kind.RANK, Kind.USER):
+                _expect_device(assembly, top)
         if assembly.wall_offset is None:
             first = trace.top or (records[0] if records else None)
             assembly.wall_offset = tracer.wall.offset_at(first.start if first else assembly.since)
@@ -146,6 +148,11 @@ class Releaser:
                 self._pacer.breathe()
         except Exception:
             report_fault("adding up spans")
+
+
+def _expect_device(assembly: Assembly, top: Record) -> None:
+    if top.stream is None and not assembly.on_device:
+        warn_once("clock is 'cuda', but spans that no CUDA device could time have the host's times")
 
 
 def _explain(trace: Trace, assembly: Assembly, top: Record, sampled: bool) -> None:

@@ -87,7 +87,8 @@ class LiveSpan(Span):
 
     def set_status(self, status: Status | StatusCode, description: str | None = None) -> None:
         if isinstance(status, Status):
-            status, description = status.status_code, status.description
+            description = status.description
+            status = status.status_code
         # As in the SDK, OK is final.
         if self.is_recording() and status is not StatusCode.UNSET and self.record.status is not StatusCode.OK:
             self.record.status = StatusCode(status)

@@ -18,7 +18,7 @@ from otel_torch._tracing.context import SPAN_KEY, get_context, make_current
 from otel_torch._tracing.passes import Passes
 from otel_torch._tracing.pending import Pending
 from otel_torch._tracing.records import Instant, Parent, Record, Trace
-from otel_torch._tracing.stretch import Stretch, lies_in, parent_from, stretch_above
+from otel_torch._tracing.stretch import Stretch, beneath, lies_in, parent_from, stretch_above
 
 if TYPE_CHECKING:
     from otel_torch._tracing.spans import Block
@@ -154,7 +154,7 @@ class Loop:
         return self._parent(at, attach=True)
 
     def open_step(self, pending: Pending, number: int | None) -> Trace:
-        caller = self._caller = parent_from(_displaced(get_context().get(SPAN_KEY)))
+        caller = self._caller = parent_from(beneath(get_context().get(SPAN_KEY)))
         if not self.stepped:
             # Inference for another caller is not the first step's rollout.
             for stretch in pending.stretches:
@@ -305,7 +305,3 @@ class Loop:
                 "backward ran but no optimizer did, so this loop's steps cannot be told apart; "
                 "put `with otel_torch.step():` round each one"
             )
-
-
-def _displaced(span: Any) -> Any:
-    return span.displaced if type(span) is Stretch else span

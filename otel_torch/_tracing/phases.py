@@ -68,7 +68,7 @@ def current_loop() -> Loop | None:
     if loop is not None and loop.tracer is process.tracer:
         return loop
     tracer = automatic_tracer()
-    return tracer and loop_in(tracer)
+    return loop_in(tracer) if tracer else None
 
 
 def automatic_tracer() -> Tracer | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from asyncio import _get_running_loop
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import INVALID_SPAN, Span
 
 from otel_torch import _compiling, _names
+from otel_torch._caching import cached
 from otel_torch._clocks.device import Mark
 from otel_torch._clocks.memory import PeakWatch, watch_peak
 from otel_torch._compiling import never_compile
@@ -128,7 +128,7 @@ def mark_for(tracer: Tracer | None, device: Device) -> Mark | None:
     return None if device == HOST else mark(device)
 
 
-@functools.lru_cache(maxsize=64)
+@cached
 def parse_device(device: object) -> Device:
     """Takes text, an index or a `torch.device`."""
     if device is None:
@@ -142,7 +142,7 @@ def parse_device(device: object) -> Device:
     return HOST
 
 
-@functools.lru_cache(maxsize=1024)
+@cached
 def user_site(name: str) -> Site:
     return Site(clean_text(str(name), MAX_NAME), _names.Kind.USER)
 

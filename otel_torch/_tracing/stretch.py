@@ -35,7 +35,7 @@ class Stretch(Span):
 
     def __init__(self, loop: Loop, displaced: Span | None, at: Instant | None) -> None:
         self.loop = loop
-        self.displaced = displaced.displaced if type(displaced) is Stretch else displaced
+        self.displaced: Span | None = beneath(displaced)
         self.at = at
 
     @property
@@ -105,6 +105,11 @@ class Stretch(Span):
         """A step ends when its loop says so."""
         if not self.live and self.displaced:
             self.displaced.end(end_time)
+
+
+def beneath(span: Any) -> Any:
+    """The span itself, or what it displaced if it is a stretch."""
+    return span.displaced if type(span) is Stretch else span
 
 
 def parent_from(span: Any) -> Parent:

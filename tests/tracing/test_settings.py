@@ -125,6 +125,14 @@ def test_configuring_again_goes_on_with_the_run_or_starts_another(tmp_path):
     assert len({step.trace_id for step in steps}) == 3
 
 
+def test_cuda_clock_without_a_device_warns_once_and_uses_the_hosts(tmp_path, caplog):
+    otel_torch.configure(directory=tmp_path, clock="cuda", print_summary=False)
+    emit(), emit()
+    assert [span["torch.clock"] for span in read_directory(tmp_path)] == ["host", "host"]
+    (message,) = caplog.messages
+    assert "clock is 'cuda'" in message
+
+
 def test_log_level_adds_one_handler_with_the_rank(tmp_path, capsys):
     for _ in range(2):
         otel_torch.configure(directory=tmp_path, log_level="info", print_summary=False)
