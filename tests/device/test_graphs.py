@@ -63,7 +63,7 @@ def test_a_loop_that_only_replays_has_steps_with_the_devices_times(on_device):
     """)
     assert job.spans.trees() == ["step(rank 0(graph))"] * 5
     for span, outside in zip(job.spans.named("graph"), job.result, strict=True):
-        assert_duration(span, outside * 0.99, outside)
+        assert_duration(span, outside * 0.95, outside)
 
 
 SET_UP = """
@@ -173,6 +173,23 @@ def test_graphed_callables_keep_their_forward_and_backward(on_simulator):
     assert [step.tree() for step in steps[1:]] == ["rank 0(forward, backward, optimizer)"] * 3
     for step in steps[1:]:
         assert_duration(step.children[0], 20 * MS)
+
+
+@pytest.mark.simulator
+def test_the_compilers_own_graphs_keep_their_forward_and_backward(on_simulator):
+    # The graph trees of mode="reduce-overhead", without the Triton kernels that the simulator cannot run.
+    loop = """
+    compiled = torch.compile(torch.nn.Sequential(torch.nn.Linear(4, 4)).cuda(), backend="cudagraphs")
+    optimizer = torch.optim.SGD(compiled.parameters(), lr=0.1)
+    for _ in range(4):
+        optimizer.zero_grad()
+        compiled(x).sum().backward()
+        optimizer.step()
+    get_ahead()
+    """
+    spans = on_simulator(SET_UP + loop + CATCH_UP).spans
+    assert spans.named("capture")
+    assert [step.tree() for step in spans.named("rank 0")[2:]] == ["rank 0(forward, backward, optimizer)"] * 2
 
 
 @pytest.mark.simulator

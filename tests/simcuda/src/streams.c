@@ -73,22 +73,23 @@ cudaError_t cudaStreamGetPriority(cudaStream_t handle, int *priority) {
     return cudaSuccess;
 }
 
-cudaError_t cudaStreamQuery(cudaStream_t handle) {
-    RUNTIME_CALL;
-    Stream *stream = stream_of(handle);
+static cudaError_t unreadable(Stream *stream) {
     FAIL_IF_BROKEN(stream->device);
     FAIL_IF(spoils_capture(stream), cudaErrorStreamCaptureUnsupported);
     FAIL_IF_UNSAFE;
-    return now() >= stream->tail ? cudaSuccess : cudaErrorNotReady;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t handle) {
+    RUNTIME_CALL;
+    if (unreadable(stream_of(handle))) return last_error;
+    return now() >= stream_of(handle)->tail ? cudaSuccess : cudaErrorNotReady;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
     RUNTIME_CALL;
-    Stream *stream = stream_of(handle);
-    FAIL_IF_BROKEN(stream->device);
-    FAIL_IF(spoils_capture(stream), cudaErrorStreamCaptureUnsupported);
-    FAIL_IF_UNSAFE;
-    block_until(stream->tail);
+    if (unreadable(stream_of(handle))) return last_error;
+    block_until(stream_of(handle)->tail);
     return cudaSuccess;
 }
 
