@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import SpanExporter
+    from torch import nn
 
 # Long enough for the pipeline to take in what has finished, and too short to be a wait for the device.
 _SUMMARY_TIMEOUT_S = 1.0
@@ -105,6 +106,24 @@ def stats() -> dict[str, Any]:
 def summary() -> Summary:
     """This process's timing table so far. It counts every step, sampled or not."""
     return _runtime.summary(_SUMMARY_TIMEOUT_S)
+
+
+@never_compile
+def describe(model: nn.Module) -> None:
+    """Record how a model is wrapped and sharded, as a span and as INFO lines of the `otel_torch` logger.
+
+    It reads no tensor's values. `instrument()` calls it once for a model under DDP or FSDP.
+    """
+    from torch import nn
+
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"describe() accepts a torch.nn.Module, not {type(model).__name__}")
+    try:
+        from otel_torch._hooks.describe.record import record
+
+        record(model)
+    except Exception:
+        report_fault("describing a model")
 
 
 def _bounded(timeout: float) -> float:

@@ -132,6 +132,8 @@ class Totals:
             name = str(site.attributes[_names.PASS])
         elif site.kind == Kind.PHASE and name == Phase.FORWARD:
             part = str(site.attributes.get(_names.MODULE_CLASS, ""))
+        elif site.attributes.get(_names.MODULE_PASS) == Phase.BACKWARD:
+            name = f"{name} ({Phase.BACKWARD})"
         if (name, part) not in self._by_name and len(self._by_name) >= _MAX_ROWS:
             name, part = name if site.kind in (Kind.RANK, Kind.PHASE) else _OVERFLOW, ""
         if len(self._by_site) >= 4 * _MAX_ROWS:

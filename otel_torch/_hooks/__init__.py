@@ -6,7 +6,6 @@ Almost all rest on torch's private names. Where one has gone, that hook is turne
 from __future__ import annotations
 
 import importlib
-import importlib.util
 import threading
 
 from otel_torch import _compiling
@@ -31,8 +30,6 @@ def install(settings: HookSettings) -> None:
         uninstall()
         _compiling.connect()
         for name in _wanted(settings):
-            if not importlib.util.find_spec(f"{__name__}.{name}"):
-                continue
             patches = Patches()
             try:
                 importlib.import_module(f"{__name__}.{name}").install(patches, settings)

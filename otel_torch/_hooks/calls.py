@@ -1,60 +1,21 @@
-"""What the hooks for set-up, pauses and submodules share: a span round a call, and a guard."""
+"""What hooks share: a span round a call, a guard, and a way inside torch's decorators."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from time import monotonic_ns
-from types import TracebackType
+from types import CellType
 from typing import Any, TypeAlias
-
-from opentelemetry.trace import Span
 
 from otel_torch import _compiling
 from otel_torch._compiling import never_compile, transparent
 from otel_torch._faults import report_fault
-from otel_torch._finished import Site
 from otel_torch._hooks.patches import Patches
-from otel_torch._tracing.context import get_context
-from otel_torch._tracing.records import Parent, Record
-from otel_torch._tracing.spans import Block
-from otel_torch._tracing.tracer import Tracer
 
 Function: TypeAlias = Callable[..., Any]
 # Takes a call's arguments, and gives its span or None.
 SpanFor: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], AbstractContextManager[Any] | None]
-
-
-class HostSpan(Block):
-    """A current span on the host's clock, under a parent of the hook's choosing."""
-
-    # False where an exception is how torch goes on, and no failure.
-    can_fail = True
-    on_exit: Callable[[Record], None] | None = None
-
-    def __init__(self, tracer: Tracer, site: Site, parent: Parent) -> None:
-        super().__init__(tracer, site)
-        self.record.parent = parent
-
-    @never_compile
-    def __enter__(self) -> Span:
-        try:
-            self.begin(get_context(), self.record.parent, monotonic_ns(), None)
-        except Exception:
-            report_fault("starting a span")
-        return self
-
-    @never_compile
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        super().__exit__(kind, error if self.can_fail else None, traceback)
-        try:
-            if self.on_exit is not None:
-                self.on_exit(self.record)
-        except Exception:
-            report_fault("ending a span")
 
 
 def spanning(patches: Patches, span_for: SpanFor) -> Callable[[Function], Function]:
@@ -81,7 +42,7 @@ def guarded(function: Function, *args: Any) -> Any:
     try:
         return function(*args)
     except Exception:
-        report_fault("tracing set-up, a pause or a submodule")
+        report_fault(f"running the {function.__module__.removeprefix(f'{__package__}.')} hook")
         return None
 
 
@@ -90,12 +51,18 @@ def wrap_inside(patches: Patches, decorated: Any, make_wrapper: Callable[[Functi
 
     The public name stays the same object, so it is traced under whatever name it was imported, and pickles.
     """
-    while "func" not in decorated.__code__.co_freevars or decorated.__globals__["__name__"][:6] != "torch.":
-        decorated = decorated.__wrapped__
-    cell = decorated.__closure__[decorated.__code__.co_freevars.index("func")]
+    cell = wrapped_cell(decorated)
     original = cell.cell_contents
     cell.cell_contents = _StandIn(original, transparent(make_wrapper(original)))
     patches.on_undo(lambda: setattr(cell, "cell_contents", original))
+
+
+def wrapped_cell(decorated: Any) -> CellType:
+    """Where one of torch's decorators keeps the function that it calls."""
+    while "func" not in decorated.__code__.co_freevars or decorated.__globals__["__name__"][:6] != "torch.":
+        decorated = decorated.__wrapped__
+    cell: CellType = decorated.__closure__[decorated.__code__.co_freevars.index("func")]
+    return cell
 
 
 class _StandIn:

@@ -19,11 +19,12 @@ from torch import serialization
 from otel_torch import _compiling
 from otel_torch._compiling import transparent
 from otel_torch._finished import Site
-from otel_torch._hooks.calls import Function, HostSpan, guarded, spanning, wrap_inside
+from otel_torch._hooks.calls import Function, guarded, spanning, wrap_inside
 from otel_torch._hooks.patches import Patches
 from otel_torch._hooks.pauses import holds_up_training, pause, pause_site
 from otel_torch._names import Cause
 from otel_torch._settings import HookSettings
+from otel_torch._tracing.spans import HostSpan
 from otel_torch._tracing.tracer import this_thread
 from otel_torch._values import without_credentials
 

@@ -12,12 +12,13 @@ from typing import Any
 
 from otel_torch import _names
 from otel_torch._compiling import never_compile
-from otel_torch._hooks.calls import Function, HostSpan, guarded, spanning
+from otel_torch._hooks.calls import Function, guarded, spanning
 from otel_torch._hooks.patches import Patches
 from otel_torch._hooks.pauses import pause, pause_site, set_detail
 from otel_torch._names import Cause
 from otel_torch._settings import HookSettings
 from otel_torch._tracing.context import SPAN_KEY, get_context
+from otel_torch._tracing.spans import HostSpan
 
 _COMPILE = pause_site("compile", Cause.COMPILE)
 _RECOMPILE = pause_site("recompile", Cause.COMPILE)

@@ -8,9 +8,8 @@ from typing import Any
 from torch.utils.data import dataloader
 
 from otel_torch import _compiling
-from otel_torch._compiling import never_compile
-from otel_torch._faults import report_fault
 from otel_torch._hooks.batches import note_batch
+from otel_torch._hooks.calls import guarded
 from otel_torch._hooks.patches import Patches
 from otel_torch._settings import HookSettings
 from otel_torch._tracing.phases import PhaseSpan, begin_fetch, current_loop
@@ -26,30 +25,17 @@ def as_fetch(fetch: Callable[..., Any], patches: Patches, of_iterator: bool) -> 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if _compiling.is_dynamo_compiling():
             return fetch(*args, **kwargs)
-        span = _begin(args[0] if of_iterator else None) if patches.active else None
+        span = guarded(_begin, args[0] if of_iterator else None) if patches.active else None
         if span is None:
             return fetch(*args, **kwargs)
         with span:
             batch = fetch(*args, **kwargs)
-            _note(span, batch)
+            guarded(note_batch, span.loop, batch)
         return batch
 
     return wrapper
 
 
-@never_compile
 def _begin(iterator: object | None) -> PhaseSpan | None:
-    try:
-        loop = current_loop()
-        return begin_fetch(loop, iterator) if loop else None
-    except Exception:
-        report_fault("tracing a fetch")
-        return None
-
-
-@never_compile
-def _note(span: PhaseSpan, batch: object) -> None:
-    try:
-        note_batch(span.loop, batch)
-    except Exception:
-        report_fault("reading a batch's shape")
+    loop = current_loop()
+    return begin_fetch(loop, iterator) if loop else None

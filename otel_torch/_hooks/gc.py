@@ -15,7 +15,7 @@ from otel_torch import _names
 from otel_torch._compiling import never_compile
 from otel_torch._faults import report_fault
 from otel_torch._hooks.patches import Patches
-from otel_torch._hooks.pauses import pause_site, place_in
+from otel_torch._hooks.pauses import pause_site
 from otel_torch._names import Cause, Kind
 from otel_torch._settings import HookSettings
 from otel_torch._tracing.context import SPAN_KEY, get_context
@@ -67,7 +67,7 @@ def _interrupted(tracer: Tracer, start: int) -> Parent:
     if loop is None or (own is not None and loop.thread.ident == get_ident()):
         return own
     phases = [record for record in tracer.open.copy() if record.site.kind == Kind.PHASE]
-    return max(phases, key=attrgetter("start")) if phases else place_in(loop)
+    return max(phases, key=attrgetter("start")) if phases else loop.place_pause()
 
 
 def _is_busy(loop: Loop, now: int) -> bool:

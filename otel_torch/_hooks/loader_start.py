@@ -6,31 +6,20 @@ from typing import Any
 
 from torch.utils.data import dataloader
 
-from otel_torch import _compiling
 from otel_torch._hooks import pauses
-from otel_torch._hooks.calls import Function, HostSpan, guarded, spanning
+from otel_torch._hooks.calls import spanning
 from otel_torch._hooks.patches import Patches
 from otel_torch._names import Cause
 from otel_torch._settings import HookSettings
+from otel_torch._tracing.spans import HostSpan
 
 _SITE = pauses.pause_site("loader_start", Cause.LOADER_START)
 
 
 def install(patches: Patches, settings: HookSettings) -> None:
-    def wrap_fetching(next_data: Function) -> Function:
-        def wrapper(iterator: object) -> Any:
-            if not _compiling.is_dynamo_compiling() and pauses.waiting:
-                guarded(pauses.take_along)
-            return next_data(iterator)
-
-        return wrapper
-
     with_workers = dataloader._MultiProcessingDataLoaderIter
     patches.wrap(with_workers, "__init__", spanning(patches, _starting))
     patches.wrap(with_workers, "_reset", spanning(patches, _waking))
-    for iterator in (with_workers, dataloader._SingleProcessDataLoaderIter):
-        patches.wrap(iterator, "_next_data", wrap_fetching)
-    patches.on_undo(pauses.waiting.clear)
 
 
 def _starting(args: tuple[Any, ...], kwargs: dict[str, Any]) -> HostSpan | None:

@@ -8,18 +8,19 @@ cost more, fire twice for a subclass and never under `torch.compile`.
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from otel_torch import _compiling, _names
+from otel_torch import _names
 from otel_torch._caching import cached
 from otel_torch._compiling import never_compile, transparent
 from otel_torch._faults import report_fault
 from otel_torch._finished import Site
+from otel_torch._hooks.calls import Function, spanning, wrapped_cell
 from otel_torch._hooks.eager import in_backward, is_tracing
 from otel_torch._hooks.patches import Patches
 from otel_torch._hooks.wrappers import class_name
@@ -29,7 +30,9 @@ from otel_torch._tracing.loop import Loop
 from otel_torch._tracing.phases import PhaseSpan, begin_update, current_loop
 from otel_torch._tracing.spans import Block
 from otel_torch._tracing.steps import number_step
-from otel_torch._tracing.tracer import process
+from otel_torch._tracing.tracer import process, this_thread
+
+_ours: weakref.WeakSet[Function] = weakref.WeakSet()
 
 
 def install(patches: Patches, settings: HookSettings) -> None:
@@ -52,30 +55,19 @@ def install(patches: Patches, settings: HookSettings) -> None:
 
         return wrapper
 
-    if "func" not in Optimizer.profile_hook_step(lambda: None).__code__.co_freevars:
-        raise AttributeError("Optimizer.profile_hook_step keeps no `func`")
+    wrapped_cell(Optimizer.profile_hook_step(lambda: None))  # raises if torch has changed
     for kind in _subclasses(Optimizer):
         if getattr(step := vars(kind).get("step"), "hooked", False):
             _patch_inside(step, patches)
     hooking = transparent(wrap_hooking(Optimizer.profile_hook_step))
     patches.set(Optimizer, "profile_hook_step", staticmethod(hooking))
     patches.wrap(Optimizer, "load_state_dict", wrap_loading)
-    patches.wrap(torch.amp.GradScaler, "step", lambda step: as_update(step, patches, scaler=True))
+    patches.wrap(torch.amp.GradScaler, "step", spanning(patches, _of_scaler))
 
 
-def as_update(step: Callable[..., Any], patches: Patches, scaler: bool = False) -> Callable[..., Any]:
-    """Make each call an `optimizer` phase. The optimizer is the first argument, or a scaler's second."""
-
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if _compiling.is_dynamo_compiling():
-            return step(*args, **kwargs)
-        span = _begin(args, kwargs, scaler) if patches.active else None
-        if span is None:
-            return step(*args, **kwargs)
-        with span:
-            return step(*args, **kwargs)
-
-    return wrapper
+def as_update(step: Function, patches: Patches) -> Function:
+    """Make each call an `optimizer` phase. The optimizer is the first argument."""
+    return spanning(patches, _of_optimizer)(step)
 
 
 def _subclasses(kind: type[Optimizer]) -> Iterator[type[Optimizer]]:
@@ -85,48 +77,54 @@ def _subclasses(kind: type[Optimizer]) -> Iterator[type[Optimizer]]:
 
 
 def _patch_inside(hooked: Any, patches: Patches) -> None:
-    while hooked is not None and getattr(hooked, "__globals__", {}).get("__name__") != Optimizer.__module__:
-        hooked = getattr(hooked, "__wrapped__", None)
-    if hooked is None or "func" not in hooked.__code__.co_freevars:
-        return
-    cell = hooked.__closure__[hooked.__code__.co_freevars.index("func")]
+    """Not by `wrap_inside`, whose stand-in dynamo would trace differently."""
+    try:
+        cell = wrapped_cell(hooked)
+    except AttributeError:
+        return  # a subclass that claims to be hooked, to be left alone
     step = cell.cell_contents
-    if getattr(step, "__globals__", None) is not globals():
-        cell.cell_contents = functools.update_wrapper(transparent(as_update(step, patches)), step)
+    if step not in _ours:
+        wrapper = cell.cell_contents = functools.update_wrapper(transparent(as_update(step, patches)), step)
+        _ours.add(wrapper)
         patches.on_undo(lambda: setattr(cell, "cell_contents", step))
 
 
-@never_compile
-def _begin(args: tuple[Any, ...], kwargs: dict[str, Any], scaler: bool) -> AbstractContextManager[Any] | None:
-    try:
-        if is_tracing():
-            return None
-        optimizer = (args[1] if len(args) > 1 else kwargs.get("optimizer")) if scaler else args[0]
-        has_closure = not scaler and (args[1:2] or (kwargs.get("closure"),))[0] is not None
-        site = _site(type(optimizer), has_closure)
-        if in_backward():
-            return _in_gradient_hook(site)
-        loop = current_loop()
-        if loop is None:
-            return None
-        if loop.update_span is not None:
-            # Called by a scaler, a subclass or a wrapping optimizer.
-            if isinstance(optimizer, Optimizer):
-                loop.update_span.record.attributes = None
-            return None
-        if not has_closure and _only_initialises(loop, optimizer):
-            return None
-        if not loop.stepped and id(optimizer) not in loop.initialised:
-            _count_from(optimizer)
+def _of_optimizer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Block | None:
+    return _begin(args[0], (args[1] if args[1:] else kwargs.get("closure")) is not None)
 
-        span = loop.update_span = begin_update(loop, site, id(optimizer))
-        span.on_exit = _end
-        if scaler and isinstance(optimizer, Optimizer):
-            span.record.attributes = {_names.OPTIMIZER_SKIPPED: True}
-        return span
-    except Exception:
-        report_fault("tracing an update")
+
+def _of_scaler(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Block | None:
+    optimizer = args[1] if args[1:] else kwargs.get("optimizer")
+    span = _begin(optimizer, has_closure=False)
+    if span is not None and isinstance(optimizer, Optimizer):
+        span.record.attributes = {_names.OPTIMIZER_SKIPPED: True}  # until the optimizer is called
+    return span
+
+
+def _begin(optimizer: object, has_closure: bool) -> Block | None:
+    if is_tracing():
         return None
+    site = _site(type(optimizer), has_closure)
+    if in_backward():
+        return _in_gradient_hook(site)
+    loop = current_loop()
+    if loop is None:
+        return None
+    if loop.update_span is not None:
+        # Called by a scaler, a subclass or a wrapping optimizer.
+        if isinstance(optimizer, Optimizer) and loop.update_span.record.attributes:
+            loop.update_span.record.attributes.pop(_names.OPTIMIZER_SKIPPED, None)
+        return None
+    if not has_closure and _only_initialises(loop, optimizer):
+        return None
+    if not loop.stepped and id(optimizer) not in loop.initialised:
+        _count_from(optimizer)
+
+    span = loop.update_span = begin_update(loop, site, id(optimizer))
+    span.on_exit = _end
+    # Without a closure, a module that runs is the optimizer's own, such as its compiled graph.
+    this_thread.nested |= not has_closure
+    return span
 
 
 def _end(span: PhaseSpan, error: BaseException | None) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from opentelemetry.trace import StatusCode
 
 from otel_torch import _names
-from otel_torch._faults import report_fault, warn_once
+from otel_torch._faults import report_fault
 from otel_torch._finished import Batch, Site, SpanData, Value
 from otel_torch._names import Kept, Kind
 from otel_torch._pacing import Pacer
@@ -63,8 +63,6 @@ class Releaser:
                 records.append(records.pop(records.index(top)))
             if trace.kind is not None:
                 self._close_rank(trace, assembly, top, tops)
-            if tracer.settings.clock == "cuda" and top.site.kind in (Kind.RANK, Kind.USER):
-                _expect_device(assembly, top)
         if assembly.wall_offset is None:
             first = trace.top or (records[0] if records else None)
             assembly.wall_offset = tracer.wall.offset_at(first.start if first else assembly.since)
@@ -120,7 +118,7 @@ class Releaser:
                     tops.identify(record)
             if record.status is StatusCode.ERROR and not (assembly.top_released or trace.above):
                 trace.kept = Kept.FAILED
-            if trace.kind is not None and record.end > assembly.last_end and record is not trace.top:
+            if record.end > assembly.last_end and trace.kind and _is_work(record, trace):
                 assembly.last_end = record.end
                 assembly.on_device = record.stream is not None
             if len(records) > _PIECE:
@@ -150,9 +148,9 @@ class Releaser:
             report_fault("adding up spans")
 
 
-def _expect_device(assembly: Assembly, top: Record) -> None:
-    if top.stream is None and not assembly.on_device:
-        warn_once("clock is 'cuda', but spans that no CUDA device could time have the host's times")
+def _is_work(record: Record, trace: Trace) -> bool:
+    """Whether it shows that its step had not ended. A pause may as well have come after."""
+    return record is not trace.top and record.site.kind != Kind.PAUSE
 
 
 def _explain(trace: Trace, assembly: Assembly, top: Record, sampled: bool) -> None:

@@ -16,6 +16,7 @@ from otel_torch._tracing.tracer import Tracer, process, record_failure, this_thr
 def rest_this_thread(tracer: Tracer, idle: bool = False) -> None:
     """Close this thread's step if it has had its update. With `idle`, the time until the next is nobody's."""
     tracer.identity.notice()
+    tracer.end_setup()
     loop = this_thread.loop
     if loop is not None and loop.tracer is tracer and not loop.depth and not loop.by_hand:
         with tracer.lock:
@@ -27,6 +28,7 @@ def rest_this_thread(tracer: Tracer, idle: bool = False) -> None:
 def end_everything(tracer: Tracer) -> None:
     """Spans still open end now, since their children have been sent, and say that their end is not known."""
     tracer.identity.notice()
+    tracer.end_setup()
     with tracer.lock:
         for record in tracer.open.copy():
             if record.site.kind != _names.Kind.RANK:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from opentelemetry.trace import SpanContext
@@ -29,6 +30,9 @@ _BACKWARDS_WITHOUT_UPDATE = 2048
 
 
 class Loop:
+    # False where nothing really runs.
+    keeps_phases = True
+
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
         self.thread = threading.current_thread()
@@ -55,6 +59,7 @@ class Loop:
         self._last_was_fetch = False
         # The loader has ended, but one that reads ahead does so before its last batch has run.
         self._batch_may_remain = False
+        self._between: deque[Stretch] = deque(maxlen=1024)
         # The span that was open around the last step.
         self._caller: Parent = None
 
@@ -73,6 +78,20 @@ class Loop:
             return True
         in_loader = self._iterator is not None and self._iterator() is not None
         return self.stepped and in_loader and (self.pending is not None or self.passes.step is not None)
+
+    def place_pause(self) -> Parent:
+        """The parent for a pause at this point. Any thread may ask, without the lock."""
+        pending, trace = self.pending, self.passes.open
+        if pending is not None and pending.stretches and self.expects_step:
+            return pending.stretches[-1]
+        if trace is not None:
+            return trace.top
+        if not (self.stepped and self.tracer.steps.detecting):
+            return None
+        # Between two epochs it lies in the time of a trace that has yet to begin.
+        stretch = Stretch(self, None, None)
+        self._between.append(stretch)
+        return stretch
 
     def lend(self, at: Instant) -> Parent:
         """The parent for a backward that another thread runs for this loop."""
@@ -154,16 +173,10 @@ class Loop:
         return self._parent(at, attach=True)
 
     def open_step(self, pending: Pending, number: int | None) -> Trace:
-        caller = self._caller = parent_from(beneath(get_context().get(SPAN_KEY)))
         if not self.stepped:
-            # Inference for another caller is not the first step's rollout.
-            for stretch in pending.stretches:
-                if not pending.fetches and stretch.only_evaluated and stretch.caller() != caller:
-                    stretch.settle(None)
-            starts = (stretch.at for stretch in pending.stretches if stretch.at is not None)
-            if self.passes.upcoming is None:
-                pending.at = next(starts, pending.at if not pending.stretches else self.tracer.now())
-        step = self.passes.open_step(pending, number, caller)
+            self._trim_first_step(pending)
+        self._caller = pending.caller()
+        step = self.passes.open_step(pending, number)
         self._decide(pending, step)
         self.stepped, self._batch_may_remain = True, False
         self._fed = pending.fetches > 0 and not pending.fetched_ahead
@@ -216,11 +229,24 @@ class Loop:
         self.passes.close(pending.at)
         return pending
 
+    def _trim_first_step(self, pending: Pending) -> None:
+        """It begins with the first of its spans that is still undecided and was not for another caller."""
+        if not pending.fetches:
+            pending.displaced = beneath(get_context().get(SPAN_KEY))
+            for stretch in pending.stretches:
+                if stretch.only_evaluated and stretch.caller() != pending.caller():
+                    stretch.settle(None)
+        if pending.stretches and self.passes.upcoming is None:
+            starts = (stretch.at for stretch in pending.stretches if stretch.at is not None)
+            pending.at = next(starts, None) or self.tracer.now()
+
     def _begin(self, at: Instant) -> Pending:
         if self.passes.step is not None and not self._fed and self._updated == self._updated_before:
             self.passes.close(at)
-        self.pending = Pending(at)
-        return self.pending
+        pending = self.pending = Pending(at)
+        while self._between:
+            pending.add(self._between.popleft())
+        return pending
 
     def _train(self, at: Instant) -> Pending:
         pending = self.pending or self._begin(at)
@@ -245,7 +271,7 @@ class Loop:
         return self.stepped and not self._rolls_out
 
     def _is_evaluation(self, pending: Pending) -> None:
-        caller = pending.stretches[0].caller() if pending.stretches else None
+        caller = pending.caller()
         if pending.fetches:
             self._eval_iterator = self._iterator
         if not self.stepped and caller is not None:

@@ -38,7 +38,7 @@ class Passes:
             self._tracer.steps.assign_next(self.upcoming)
         return self.upcoming
 
-    def open_step(self, pending: Pending, number: int | None, caller: Parent) -> Trace:
+    def open_step(self, pending: Pending, number: int | None) -> Trace:
         steps = self._tracer.steps
         if not steps.detecting:
             self._resume_at = None  # a step marked by hand is what the user marked
@@ -53,12 +53,11 @@ class Passes:
         step.top.start, step.top.start_mark = self._resume_at or pending.at
         if pending.attributes:
             step.top.attributes = {**pending.attributes, **(step.top.attributes or {})}
-        if pending.stretches:
-            caller = pending.stretches[0].caller()
-        if caller is not None:
+        if (caller := pending.caller()) is not None:
             step.linked = [caller]
         steps.taken(step)
         self._tracer.identity.confirm()
+        self._tracer.end_setup()
         self.step, self.upcoming = step, None
         return step
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import TYPE_CHECKING
+
+from opentelemetry.trace import Span
 
 from otel_torch._finished import Value
-from otel_torch._tracing.records import Instant, Trace
-
-if TYPE_CHECKING:
-    from otel_torch._tracing.stretch import Stretch
+from otel_torch._tracing.context import SPAN_KEY, get_context
+from otel_torch._tracing.records import Instant, Parent, Trace
+from otel_torch._tracing.stretch import Stretch, beneath, parent_from
 
 
 class Pending:
@@ -31,11 +31,16 @@ class Pending:
 
     def __init__(self, at: Instant) -> None:
         self.at = at
+        self.displaced: Span | None = beneath(get_context().get(SPAN_KEY))
         self.stretches: deque[Stretch] = deque()
 
     @property
     def only_evaluated(self) -> bool:
         return self.evaluated and not self.trains
+
+    def caller(self) -> Parent:
+        """The span that was open when it began."""
+        return None if self.displaced is None else parent_from(self.displaced)
 
     def add(self, stretch: Stretch) -> None:
         # A process that only serves never decides; its stretches are pinned as they age.

@@ -127,6 +127,8 @@ def _begin(loop: Loop, site: Site, place: Callable[[Instant], Parent]) -> PhaseS
     tracer = loop.tracer
     span = PhaseSpan(tracer, site)
     span.loop = loop
+    if not loop.keeps_phases:
+        span.record.discarded = True
     at = monotonic_ns(), tracer.mark() if this_thread.uses_device else None
     if loop.depth or loop.by_hand:
         parent = find_parent(tracer, get_context().get(SPAN_KEY))
@@ -141,7 +143,7 @@ def _begin(loop: Loop, site: Site, place: Callable[[Instant], Parent]) -> PhaseS
 
 def _end_fetch(span: PhaseSpan, error: BaseException | None) -> None:
     if isinstance(error, StopIteration):
-        span.record.discarded = not span.record.exposed
+        span.record.discarded |= not span.record.exposed
         if not span.loop.depth and not span.loop.by_hand:
             with span.tracer.lock:
                 span.loop.exhausted()

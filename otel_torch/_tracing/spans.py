@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from asyncio import _get_running_loop
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from time import monotonic_ns
 from types import TracebackType
@@ -98,6 +98,37 @@ class Block(LiveSpan):
                 detach(token)
         except ValueError:
             pass  # entered in another context, as a generator that another thread closed
+
+
+class HostSpan(Block):
+    """A current span on the host's clock, under a parent of the hook's choosing."""
+
+    # False where an exception is how torch goes on, and no failure.
+    can_fail = True
+    on_exit: Callable[[Record], None] | None = None
+
+    def __init__(self, tracer: Tracer, site: Site, parent: Parent) -> None:
+        super().__init__(tracer, site)
+        self.record.parent = parent
+
+    @never_compile
+    def __enter__(self) -> Span:
+        try:
+            self.begin(get_context(), self.record.parent, monotonic_ns(), None)
+        except Exception:
+            report_fault("starting a span")
+        return self
+
+    @never_compile
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        super().__exit__(kind, error if self.can_fail else None, traceback)
+        try:
+            if self.on_exit is not None:
+                self.on_exit(self.record)
+        except Exception:
+            report_fault("ending a span")
 
 
 def find_parent(tracer: Tracer, current: Any) -> Parent:

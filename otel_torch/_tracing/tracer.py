@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from otel_torch._cluster.identity import Identity
     from otel_torch._settings import Settings
     from otel_torch._tracing.loop import Loop
+    from otel_torch._tracing.setup import SetupTrace
 
 # Ways of leaving a block that are not failures. The last is how activation checkpointing stops early.
 _NOT_FAILURES = ("GeneratorExit", "StopIteration", "StopAsyncIteration", "_StopRecomputationError")
@@ -86,6 +87,7 @@ class Tracer:
         self.next_span_id = ids.span_id_source()
         self.steps = StepNumbers()
         self.loops: list[Loop] = []
+        self.setup: SetupTrace | None = None
         # The backward in progress: the parent of spans on autograd's threads, which have no context.
         self.backward: Record | None = None
         self.updated_in_backward = False
@@ -98,7 +100,12 @@ class Tracer:
 
     def apply(self, settings: Settings) -> None:
         self.settings = settings
-        self.mark: Callable[..., Mark | None] = _no_mark if settings.clock == "host" else self.clock.mark
+        clocks = {"auto": self.clock.mark, "cuda": mark_cuda, "host": _no_mark}
+        self.mark: Callable[..., Mark | None] = clocks[settings.clock]
+
+    def end_setup(self) -> None:
+        if (setup := self.setup) is not None:
+            setup.close()
 
     def now(self) -> Instant:
         return monotonic_ns(), self.mark()
@@ -211,6 +218,11 @@ class Tracer:
 
 # Rare, and what a report needs to explain the steps around them.
 _ALWAYS_SAMPLED = (_names.Kind.RANK, _names.Kind.SETUP, _names.Kind.PAUSE, _names.Kind.STALL)
+
+
+def mark_cuda(device: int | None = None) -> Mark | None:
+    """Where no device is in use, asking for the first one warns, and gives a mark that says why."""
+    return process.clock.mark(device) or process.clock.mark(0)
 
 
 def _no_mark(device: int | None = None) -> None:

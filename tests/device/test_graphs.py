@@ -120,7 +120,6 @@ def test_a_captured_step_is_no_step_and_each_replay_is_one(on_simulator):
 
 
 @pytest.mark.simulator
-@pytest.mark.xfail(strict=True, reason="_tracing/phases.py does not yet honour a loop's `keeps_phases`")
 def test_a_capture_leaves_no_phases(on_simulator):
     spans = on_simulator(SET_UP + WHOLE_STEP + CATCH_UP).spans
     assert spans.one("capture").tree() == "capture"

@@ -39,7 +39,6 @@ def test_a_process_that_has_not_used_cuda_makes_no_cuda_call(on_simulator):
     assert job.stderr.count("not using cuda:0") == 1
 
 
-@pytest.mark.xfail(strict=True, reason="_tracing/tracer.py still takes clock='cuda' for 'auto'")
 def test_the_cuda_clock_where_there_is_none_warns_once_and_uses_the_hosts(on_simulator):
     job = on_simulator("""
         import otel_torch

@@ -130,7 +130,7 @@ def test_cuda_clock_without_a_device_warns_once_and_uses_the_hosts(tmp_path, cap
     emit(), emit()
     assert [span["torch.clock"] for span in read_directory(tmp_path)] == ["host", "host"]
     (message,) = caplog.messages
-    assert "clock is 'cuda'" in message
+    assert "not using cuda:0" in message
 
 
 def test_log_level_adds_one_handler_with_the_rank(tmp_path, capsys):

@@ -10,16 +10,17 @@ from torch import nn
 
 from otel_torch import _names
 from otel_torch._finished import Site
-from otel_torch._hooks.calls import HostSpan, spanning, wrap_inside
+from otel_torch._hooks.calls import spanning, wrap_inside
 from otel_torch._hooks.eager import is_tracing
-from otel_torch._hooks.first_forward import watch_first_forward
 from otel_torch._hooks.patches import Patches
-from otel_torch._hooks.setup_trace import setup_in
+from otel_torch._hooks.setup.first_forward import watch_first_forward
 from otel_torch._hooks.wrappers import class_name, unwrap
 from otel_torch._names import Kind
 from otel_torch._settings import HookSettings
 from otel_torch._tracing.context import SPAN_KEY, get_context
 from otel_torch._tracing.phases import automatic_tracer
+from otel_torch._tracing.setup import setup_in
+from otel_torch._tracing.spans import HostSpan
 from otel_torch._tracing.tracer import this_thread
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from otel_torch import _names
-from otel_torch._describe.structure import Sizes, fold_names
+from otel_torch._hooks.describe.structure import Sizes, fold_names
 from otel_torch._hooks.wrappers import wrapped_child
 
 _WRAPPERS = {

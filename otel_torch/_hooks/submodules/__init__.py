@@ -20,9 +20,9 @@ from otel_torch._faults import warn_once
 from otel_torch._hooks.calls import Function, guarded
 from otel_torch._hooks.eager import in_backward, is_tracing
 from otel_torch._hooks.forward import tell_dynamo
-from otel_torch._hooks.layer_backward import LayerBackward, hooks_would_be_compiled, running_backward
-from otel_torch._hooks.layers import Layer, find_layers
 from otel_torch._hooks.patches import Patches
+from otel_torch._hooks.submodules.backward import LayerBackward, hooks_would_be_compiled, running_backward
+from otel_torch._hooks.submodules.layers import Layer, find_layers
 from otel_torch._settings import HookSettings
 from otel_torch._tracing.context import SPAN_KEY, get_context
 from otel_torch._tracing.spans import AUTOMATIC, Block, mark_for

@@ -8,14 +8,14 @@ from torch import nn
 
 from otel_torch import _names
 from otel_torch._cluster.placement import find_placement
-from otel_torch._describe.running import find_settings
-from otel_torch._describe.structure import outline
 from otel_torch._faults import logger
 from otel_torch._finished import Site, Value
-from otel_torch._hooks.setup_trace import open_setup, setup_in
+from otel_torch._hooks.describe.running import find_settings
+from otel_torch._hooks.describe.structure import outline
 from otel_torch._hooks.wrappers import class_name, unwrap
 from otel_torch._names import Kind
 from otel_torch._tracing.attributes import clean_text
+from otel_torch._tracing.setup import setup_in
 from otel_torch._tracing.tracer import Tracer, active
 
 _SITE = Site("describe", Kind.SETUP)
@@ -38,7 +38,7 @@ def record(model: nn.Module, only_if_new: bool = False) -> None:
     if only_if_new and hash(lines) in described:
         return
     described.add(hash(lines))
-    stands_alone = open_setup(tracer) is None
+    stands_alone = tracer.setup is None
     setup = setup_in(tracer)
     setup.log_series()
     span = setup.add(_SITE)

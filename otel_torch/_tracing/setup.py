@@ -5,7 +5,6 @@ The application's threads add to it. Any thread may close it, under the tracer's
 
 from __future__ import annotations
 
-import threading
 from collections import Counter
 from time import monotonic_ns
 
@@ -15,11 +14,10 @@ from otel_torch import _names
 from otel_torch._cluster.placement import find_placement
 from otel_torch._faults import logger
 from otel_torch._finished import Link, Site
-from otel_torch._hooks.calls import HostSpan
 from otel_torch._names import Kind
 from otel_torch._tracing.context import SPAN_KEY, get_context
-from otel_torch._tracing.loop import Loop
 from otel_torch._tracing.records import Parent, Record, Trace
+from otel_torch._tracing.spans import HostSpan
 from otel_torch._tracing.stretch import lies_in, parent_from, stretch_above
 from otel_torch._tracing.tracer import Tracer
 
@@ -28,30 +26,22 @@ _ROOT = Site("setup", Kind.SETUP)
 _MAX_CALLS = 512
 
 
-class SetupTrace(Loop):
-    """It stands among the tracer's loops, which are told to rest when their thread or the run ends."""
+class SetupTrace:
+    """It stays open until the first step, a distributed model's first forward, or a flush."""
 
     def __init__(self, tracer: Tracer) -> None:
-        super().__init__(tracer)
-        self.thread = _UntilOver(self)
+        self.tracer = tracer
         self.trace = Trace()
         self.root = self.trace.top = tracer.begin(_ROOT, None, (monotonic_ns(), None))
         self.root.trace = self.trace
         # Nobody waits for the root itself, so the time between its parts must not count as a stall.
         tracer.open.remove(self.root)
-        self._after = _last_phases(tracer)
         self._end = self.root.start
         self._rank = 0
         self._calls: Counter[str] = Counter()
         self._left_out: Counter[str] = Counter()
         # Series of calls that have yet to be logged: how many, and their nanoseconds.
         self._series: dict[str, tuple[int, int]] = {}
-
-    @property
-    def is_over(self) -> bool:
-        """Whether a step or a pass has run since it began."""
-        phases = _last_phases(self.tracer).items()
-        return any(loop.stepped and end is not self._after.get(loop) for loop, end in phases)
 
     def part(self, site: Site, series: bool = False) -> HostSpan:
         """A span that logs its time. Those of a `series` log one total, once something else happens."""
@@ -78,16 +68,13 @@ class SetupTrace(Loop):
             in_calls = f" in {calls} calls" if calls > 1 else ""
             logger.info("rank %d: %s took %.3f s%s", self._rank, name, time / 1e9, in_calls)
 
-    def rest(self, final: bool) -> None:
-        self.close()
-
     def close(self) -> None:
         """The root ends where its last part did."""
         tracer = self.tracer
         with tracer.lock:
             if self.root.finished:
                 return
-            tracer.loops = [loop for loop in tracer.loops if loop is not self]
+            tracer.setup = None
             self.root.attributes = {**self._left_out}
             tracer.open.add(self.root)
             tracer.finish(self.root, (self._end, None))
@@ -119,34 +106,7 @@ class SetupTrace(Loop):
         return caller if isinstance(caller, SpanContext) else None
 
 
-class _UntilOver(threading.Thread):
-    """Never started. It seems to end when training begins, so the pipeline closes the trace then."""
-
-    def __init__(self, setup: SetupTrace) -> None:
-        super().__init__(name="otel-torch-setup")
-        self._setup = setup
-
-    def is_alive(self) -> bool:
-        return not self._setup.is_over
-
-
-def open_setup(tracer: Tracer) -> SetupTrace | None:
-    """The set-up that is under way, if any."""
-    setup = next((loop for loop in tracer.loops if type(loop) is SetupTrace), None)
-    if setup is not None and setup.is_over:
-        setup.close()
-        return None
-    return setup
-
-
 def setup_in(tracer: Tracer) -> SetupTrace:
-    setup = open_setup(tracer)
-    if setup is None:
-        setup = SetupTrace(tracer)
-        with tracer.lock:
-            tracer.loops = [*tracer.loops, setup]
-    return setup
-
-
-def _last_phases(tracer: Tracer) -> dict[Loop, object]:
-    return {loop: loop.passes.last_phase_end for loop in tracer.loops}
+    with tracer.lock:
+        tracer.setup = tracer.setup or SetupTrace(tracer)
+        return tracer.setup

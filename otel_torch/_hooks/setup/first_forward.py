@@ -13,11 +13,10 @@ from typing import Any
 from torch import nn
 
 from otel_torch import _compiling
-from otel_torch._describe.record import record
 from otel_torch._hooks.calls import Function, guarded
+from otel_torch._hooks.describe.record import record
 from otel_torch._hooks.eager import is_tracing
 from otel_torch._hooks.patches import Patches
-from otel_torch._hooks.setup_trace import open_setup
 from otel_torch._tracing.tracer import Tracer, process, this_thread
 
 _seen: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Tracer]] = weakref.WeakKeyDictionary()
@@ -55,5 +54,4 @@ def _notice(find_root: Callable[[Any], nn.Module | None], owner: object) -> None
         return
     _seen[model] = weakref.ref(tracer)
     record(model, only_if_new=True)
-    if setup := open_setup(tracer):
-        setup.close()
+    tracer.end_setup()

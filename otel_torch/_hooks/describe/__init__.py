@@ -1,0 +1,1 @@
+"""`describe()`: how a model is built, wrapped and sharded."""
