@@ -115,7 +115,7 @@ def test_a_span_lasts_until_its_work_completes_or_says_that_it_does_not(jobs):
 
 def test_torch_behaves_as_it_did(jobs):
     script = """
-        import datetime, gc, weakref
+        import contextlib, datetime, gc, weakref
         from torch._subclasses import FakeTensorMode
         import torch.distributed._functional_collectives as functional
 
@@ -147,9 +147,9 @@ def test_torch_behaves_as_it_did(jobs):
         with span("compiled"):
             assert compile_and_count() == before[2]
         with span("not real"):
-            dist.all_reduce(torch.ones(1, device="meta"))
-            with FakeTensorMode():
-                dist.all_reduce(torch.ones(1))
+            for mode in (torch.device("meta"), FakeTensorMode()):
+                with mode, contextlib.suppress(NotImplementedError):  # older torch has no kernels for them
+                    dist.all_reduce(torch.ones(1))
 
         class Own(dist.Work):
             pass
@@ -178,9 +178,24 @@ def test_torch_behaves_as_it_did(jobs):
         calls = [(call.name, bool(call.error), said(call, "sequence")) for call in refused.children]
         assert calls == [("all_gather", True, None), ("broadcast", True, None)]
     for compiled in spans.named("compiled"):
-        names = [span.name for span in compiled.children if span.kind == "collective"]
+        names = [span.name for span in spans.of_kind("collective") if span.trace_id == compiled.trace_id]
         assert names == ["all_reduce", "all_reduce", "reduce_scatter"]
     assert [span.tree() for span in (*spans.named("not real"), *spans.named("uninstrumented"))] == [
         *["not real"] * 2,
         *["uninstrumented"] * 2,
     ]
+
+
+def test_a_backend_that_we_do_not_know_is_counted_and_says_launch_only(jobs):
+    script = """
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        trace()
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
+        dist.all_reduce(x)
+        dist.broadcast(x, 0)
+    """
+    _, spans = run(jobs, 1, script)
+
+    calls = [(span.name, said(span, "sequence"), span["torch.timing"]) for span in collectives(spans, 0)]
+    assert calls == [("all_reduce", 0, "launch_only"), ("broadcast", 1, "launch_only")]

@@ -78,6 +78,34 @@ def test_exit_with_work_pending(jobs, peer):
     ]
 
 
+def test_a_group_that_ddp_frees_with_work_pending(jobs):
+    """DDP's reducer holds the GIL while the group waits for that work."""
+    script = """
+        import gc
+
+        dist.init_process_group("gloo")
+        trace()
+        group = dist.new_group()
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), process_group=group)
+        reducer = model.reducer
+        if rank == 0:
+            work = dist.barrier(group, async_op=True)
+            dist.destroy_process_group(group)
+            del group, model
+            gc.collect()
+            signal("freeing")
+            del reducer
+        else:
+            await_signal("freeing")
+            time.sleep(0.2)
+            dist.barrier(group)
+        dist.monitored_barrier()
+    """
+    _, spans = run(jobs, 2, script)
+
+    assert [span.attributes.get("torch.timing") for span in spans.named("barrier")] == ["launch_only", None]
+
+
 def test_a_stall_names_the_collective_that_a_rank_is_stuck_in(jobs):
     script = """
         dist.init_process_group("gloo")

@@ -66,7 +66,7 @@ class Batches:
         return batch is not None
 
     def _wrap_start(self, start: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapper(group: ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        def wrapper(group: ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
             result = start(group, *args, **kwargs)
             if not _compiling.is_dynamo_compiling():
                 self._open.setdefault(group, _Batch())
@@ -75,7 +75,7 @@ class Batches:
         return wrapper
 
     def _wrap_end(self, end: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapper(group: ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        def wrapper(group: ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
             batch = None if _compiling.is_dynamo_compiling() else self._open.pop(group, None)
             if batch is None:
                 return end(group, *args, **kwargs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from operator import methodcaller
 
 import torch
 from torch.distributed import ProcessGroup
@@ -20,6 +21,8 @@ from otel_torch._hooks.collectives.operations import Operation
 from otel_torch._hooks.collectives.sequences import GlooSequence, NcclSequence, ReadCount, Sequence
 from otel_torch._hooks.collectives.waits import Waits
 from otel_torch._hooks.patches import Patches
+
+_COUNT = "_get_sequence_number_for_group"
 
 
 class Channel:
@@ -79,24 +82,28 @@ class Channels:
 
         sequence = next((other.sequence for other in others if other.name == name), None)
         if sequence is None:
-            sequence = self._sequence(group, backend, _count_reader(device)) if name else Sequence(False)
-        return Channel(name, sequence, self._follower(backend, device), self._dimensions)
+            sequence = self._sequence(group, backend, device) if name else Sequence(False)
+        return Channel(name, sequence, self._follower(group, backend, device), self._dimensions)
 
-    def _follower(self, backend: str, device: torch.device) -> Follower:
+    def _follower(self, group: ProcessGroup, backend: str, device: torch.device) -> Follower:
         if backend == "gloo":
-            return GlooFollower(self._waits, on_cpu=device.type == "cpu")
+            return GlooFollower(group, self._waits, on_cpu=device.type == "cpu")
         return NcclFollower(device.index, self._batches) if backend == "nccl" else Follower()
 
     def _forget_sites(self, group: ProcessGroup) -> None:
         for channel in self._by_group.get(group, {}).values():
             channel.sites.clear()
 
-    def _sequence(self, group: ProcessGroup, backend: str, read_count: ReadCount) -> Sequence:
+    def _sequence(self, group: ProcessGroup, backend: str, device: torch.device) -> Sequence:
+        read_count = _count_reader(group, backend, device)
         seen_from_birth = group not in self._older_than_us
         if backend == "gloo":
             return GlooSequence(group, read_count)
         return NcclSequence(seen_from_birth, read_count) if backend == "nccl" else Sequence(seen_from_birth)
 
 
-def _count_reader(device: torch.device) -> ReadCount:
-    return lambda group: group._get_backend(device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
+def _count_reader(group: ProcessGroup, backend: str, device: torch.device) -> ReadCount:
+    """A group passes on the count of its main backend, which is cheaper than finding that."""
+    if group._get_backend_name() == backend:
+        return methodcaller(_COUNT)
+    return lambda group: getattr(group._get_backend(device), _COUNT)()

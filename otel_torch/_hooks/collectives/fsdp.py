@@ -38,7 +38,7 @@ def install(patches: Patches) -> None:
 
 
 def _naming_its_layer(method: Callable[..., Any]) -> Callable[..., Any]:
-    def wrapper(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(parameters: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _compiling.is_dynamo_compiling():
             return method(parameters, *args, **kwargs)
         outer, serving.layer = serving.layer, _layer_of(parameters)

@@ -9,15 +9,16 @@ from typing import Any
 
 from torch.distributed import ProcessGroup, Work
 
-from otel_torch._hooks.collectives import futures
 from otel_torch._hooks.collectives.calls import Call, Follower, Returned
+from otel_torch._hooks.collectives.futures import Relays
 from otel_torch._hooks.collectives.groups import global_rank
 from otel_torch._hooks.collectives.operations import Operation
 from otel_torch._hooks.collectives.waits import Waits
 
 
 class GlooFollower(Follower):
-    def __init__(self, waits: Waits, on_cpu: bool) -> None:
+    def __init__(self, group: ProcessGroup, waits: Waits, on_cpu: bool) -> None:
+        self._relays = Relays(group)
         self._waits = waits
         # A callback on a future of device tensors would tie their memory to one more stream.
         self._uses_futures = on_cpu
@@ -32,7 +33,7 @@ class GlooFollower(Follower):
         if work is None:
             call.end()
         elif (future := self._future_of(work, call.operation)) is not None:
-            futures.end_with(future, call)
+            self._relays.end_with(future, call)
         elif call.operation.tag is not None:
             sender = functools.partial(_sender, weakref.ref(group)) if call.peer is None else None
             self._waits.end_with(work, call, sender)

@@ -41,7 +41,7 @@ def _kernel(operation: Operation, channels: Channels) -> Callable[..., Any]:
     below = torch._C._dispatch_keyset_full_after(_KEY)
 
     @never_compile
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         begun = _begin(operation, channels, args)
         if begun is None:
             return redispatch(keys & below, *args, **kwargs)

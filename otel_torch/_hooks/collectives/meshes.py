@@ -36,7 +36,7 @@ class MeshDimensions:
         return clean_text(min(names), MAX_NAME) if len(names) == 1 else None
 
     def _wrap(self, initialise: Callable[..., None]) -> Callable[..., None]:
-        def wrapper(mesh: DeviceMesh, *args: Any, **kwargs: Any) -> None:
+        def wrapper(mesh: DeviceMesh, /, *args: Any, **kwargs: Any) -> None:
             initialise(mesh, *args, **kwargs)
             if not _compiling.is_dynamo_compiling():
                 self._note(mesh)

@@ -46,7 +46,7 @@ class Waits:
 
     def _wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
         # pybind11 would take a function of any other name for a subclass's override, and recurse.
-        def wait(work: Work, *args: Any, **kwargs: Any) -> Any:
+        def wait(work: Work, /, *args: Any, **kwargs: Any) -> Any:
             if _compiling.is_dynamo_compiling() or id(work) not in self._awaited:
                 return original(work, *args, **kwargs)
             began = monotonic_ns()
