@@ -118,12 +118,11 @@ def tells(job, delay, finding):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--quick", action="store_true", help="one small run of each case")
-    parser.add_argument("--runs", type=int, default=30, help="of each case")
+    parser.add_argument("--runs", type=int, default=20, help="of each case")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--largest", type=int, default=max(LARGE_SIZES), help="ranks")
     arguments = parser.parse_args()
     runs = 1 if arguments.quick else arguments.runs
-    large = [] if arguments.quick else [size for size in LARGE_SIZES if size <= arguments.largest]
+    large = () if arguments.quick else LARGE_SIZES
 
     right = Counter()
     gc.disable()

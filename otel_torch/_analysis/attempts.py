@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass
+from operator import attrgetter
 
 from otel_torch._analysis.spans import UNNAMED, Piece, SpanStore
 from otel_torch._names import Kind
@@ -24,7 +25,8 @@ def by_attempt(store: SpanStore, run_id: str) -> list[tuple[str, list[Piece]]]:
     if run_id != UNNAMED:
         _name_the_unnamed(store)
     attempts: dict[str, list[Piece]] = defaultdict(list)
-    for piece in store.pieces.values():
+    # In an order of their own, so that the report does not depend on the order of reading.
+    for piece in sorted(store.pieces.values(), key=attrgetter("rank", "start")):
         if piece.process.run_id == run_id:
             attempts[piece.process.attempt].append(piece)
     if len(attempts) == 1:

@@ -20,7 +20,8 @@ PauseInterval = tuple[int, int, Pause]
 _Layer = tuple[int, int, str | Pause | None, bool]
 
 SETUP = "setup"
-_BACKWARD = frozenset({Phase.BACKWARD})
+# Where waiting hides when no collective shows it.
+_WAITING_PLACES = frozenset({Phase.BACKWARD, OTHER})
 _ORDER = itemgetter(0, 1)
 
 
@@ -60,7 +61,7 @@ def divide(share: Share, transfers: Mapping[Span, int], pauses: Iterable[PauseIn
         moving = union([(span.end - transfers.get(span, 0), span.end) for span in collectives])
         share.transfers = sum([end - start for start, end in moving])
     elif not alone:
-        share.unsure = _BACKWARD
+        share.unsure = _WAITING_PLACES
 
     times = _self_times(layers, share.span.start, share.span.end)
     if held := times.pop(None, 0):

@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from otel_torch._analysis.evidence import Delay, Delays
-from otel_torch._analysis.model import MS, Run, Share, Step
+from otel_torch._analysis.model import MS, OTHER, Run, Share, Step
 from otel_torch._analysis.numbers import median, quantile
 
 # Healthy devices differ by a few percent, and processes on one machine by a millisecond or two.
@@ -130,12 +130,12 @@ def _work(step: Step, shares: dict[int, Share], phase: str) -> dict[int, float]:
     work: dict[int, float] = {rank: share.work.get(phase, 0) for rank, share in shares.items()}
     if unsure := [rank for rank, share in shares.items() if phase in share.unsure]:
         # The phase may hold waiting, and ranks that wait finish together. So only as much of an excess
-        # counts as made the rank's step both longer and later.
+        # counts as made the rank's step end later, and also, unless it came after the meeting, last longer.
         ends = {rank: share.span.end - step.attempt.offset(rank) for rank, share in shares.items()}
         level, end = quantile(work.values(), 0.25), median(ends.values())
         length = median(share.duration for share in shares.values())
         for rank in unsure:
-            work[rank] = min(
-                work[rank], level + max(0, min(shares[rank].duration - length, ends[rank] - end))
-            )
+            late = ends[rank] - end
+            own = late if phase == OTHER else min(late, shares[rank].duration - length)
+            work[rank] = min(work[rank], level + max(0, own))
     return work

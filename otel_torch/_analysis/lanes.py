@@ -14,7 +14,7 @@ _ROOTS = (Kind.STEP, Kind.EVAL, Kind.OTHER)
 
 class Placed(NamedTuple):
     span: Span
-    track: str  # the clock and stream, such as "host" or "cuda:0 stream 7"
+    track: str  # such as "host", "cuda:0 stream 7" or "host, collectives"
     lane: int  # above 0 only where spans of a track overlap without nesting
     depth: int
 
@@ -28,12 +28,14 @@ def lay_out(spans: Iterable[Span]) -> Iterator[Placed]:
         track = "host"
         if _names.DEVICE_NAME in span.attributes:
             track = f"{span.text(_names.DEVICE_NAME)} stream {span.text(_names.DEVICE_STREAM)}"
+        if span.kind == Kind.COLLECTIVE:
+            track += ", collectives"
         lanes = tracks.setdefault(track, [])
         for lane, open_spans in enumerate(lanes):
             while open_spans and open_spans[-1].end <= span.start:
                 open_spans.pop()
             # One collective may lie within another's time, but it is never a part of it.
-            if not open_spans or (span.end <= open_spans[-1].end and open_spans[-1].kind != Kind.COLLECTIVE):
+            if not open_spans or (span.end <= open_spans[-1].end and span.kind != Kind.COLLECTIVE):
                 yield Placed(span, track, lane, len(open_spans))
                 open_spans.append(span)
                 break

@@ -143,7 +143,10 @@ def call_times(run: Run) -> tuple[list[CallTimes], list[CallTimes]]:
     rpc: dict[tuple[str, int | None], CallTimes] = {}
     outside: dict[tuple[str, int | None], CallTimes] = {}
     pieces = [piece for attempt in run.attempts for piece in attempt.pieces]
-    remote = {p.trace_id for p in pieces for span in p.spans.values() if span.kind == Kind.RPC}
+    calls = [(piece, span) for piece in pieces for span in piece.spans.values() if span.kind == Kind.RPC]
+    remote = {piece.trace_id for piece, _ in calls}
+    # By its length alone, since another machine's clock timed it.
+    served = {(p.trace_id, span.parent_id): span.end - span.start for p, span in calls if span.is_server}
     in_steps = {share.piece for step in run.steps for share in step.shares.values()}
     for piece in pieces:
         if piece in in_steps and piece.trace_id not in remote:
@@ -159,7 +162,8 @@ def call_times(run: Run) -> tuple[list[CallTimes], list[CallTimes]]:
             else:
                 continue
             inside = ((max(c.start, span.start), min(c.end, span.end)) for c in children[span.span_id])
-            table.setdefault(key, CallTimes(*key)).add(span, covered(inside))
+            in_children = served.get((piece.trace_id, span.span_id)) or covered(inside)
+            table.setdefault(key, CallTimes(*key)).add(span, in_children)
     return (
         sorted(rpc.values(), key=lambda row: (row.name, row.node_id or 0)),
         sorted(outside.values(), key=lambda row: -row.total_ms),
@@ -167,7 +171,7 @@ def call_times(run: Run) -> tuple[list[CallTimes], list[CallTimes]]:
 
 
 def _call_path(span: Span) -> str:
-    path, name = span.text(_names.RPC_PATH), span.name
+    path, name = span.text(_names.RPC_PATH), span.text(_names.PASS) or span.name
     if span.kind == Kind.RPC:
         if span.is_server and path:
             return path

@@ -20,6 +20,7 @@ from otel_torch._analysis.overview import ordered_phases
 from otel_torch._analysis.report import Report
 from otel_torch._analysis.spans import Piece
 from otel_torch._analysis.tables import headline, tables
+from otel_torch._names import Kind
 
 _SCRIPTS = ("common.js", "charts.js", "timeline.js", "main.js")
 # Each needs a colour that can be told from the rest; smaller ones are drawn as part of `other`.
@@ -99,14 +100,18 @@ def _timeline(attempt: Attempt, pieces: Iterable[Piece]) -> str:
     origin = min(piece.start - offset for piece, offset in aligned)
     ranks = []
     for piece, offset in aligned:
-        rows: dict[tuple[str, int, int], list[list[Any]]] = defaultdict(list)
+        rows: dict[tuple[bool, str, int, int], list[list[Any]]] = defaultdict(list)
         for span, track, lane, depth in lay_out(piece.spans.values()):
             attributes = {key: str(value)[:_LONGEST_VALUE] for key, value in span.attributes.items()}
             if span.error is not None:
                 attributes["error"] = span.error[:_LONGEST_VALUE]
             start, length = (span.start - offset - origin) // 1000, (span.end - span.start) // 1000
-            rows[track, lane, depth].append([span.name, span.kind, start, length, attributes])
-        ranks.append({"rank": piece.rank, "trace": piece.trace_id, "rows": list(rows.values())})
+            rows[span.kind == Kind.COLLECTIVE, track, lane, depth].append(
+                [span.name, span.kind, start, length, attributes]
+            )
+        ranks.append(
+            {"rank": piece.rank, "trace": piece.trace_id, "rows": [rows[key] for key in sorted(rows)]}
+        )
     return _packed(ranks)
 
 

@@ -4,6 +4,7 @@ Each rank runs a program against its own clock, and a collective completes only 
 launched it. So nobody writes waiting in: it appears where it does in a real job, on the innocent ranks.
 """
 
+import functools
 import json
 import random
 import statistics
@@ -105,11 +106,16 @@ def document(resource, spans):
 
 
 def attributes(values):
-    return [{"key": key, "value": _value(value)} for key, value in values.items()]
+    return [_attribute(key, tuple(value) if type(value) is list else value) for key, value in values.items()]
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _attribute(key, value):
+    return {"key": key, "value": _value(value)}
 
 
 def _value(value):
-    if isinstance(value, list):
+    if isinstance(value, tuple):
         return {"arrayValue": {"values": [_value(item) for item in value]}}
     name = {bool: "boolValue", int: "intValue", float: "doubleValue", str: "stringValue"}[type(value)]
     return {name: str(value) if name == "intValue" else value}

@@ -95,7 +95,7 @@ def test_without_collectives_the_rank_that_waits_is_not_blamed(report, tmp_path)
             trace.add("phase", "backward", at + loaded, at + 100, rank=rank, step=step)
     result = report(trace.write(tmp_path))
     assert found(result) == [("straggler", [1], "data")]
-    assert "backward may include waiting" in note(result, "Not every collective")
+    assert "backward and other may include waiting" in note(result, "Not every collective")
 
 
 def test_straggler_is_traced_to_the_layer_and_the_batch(report, tmp_path):

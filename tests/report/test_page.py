@@ -81,7 +81,7 @@ def test_one_slow_rank_among_1024_can_be_seen_and_opened(shown, tmp_path):
     assert "rank 700" in page.inner_text("#tip")
     page.select_option("#order", "in order")
     page.evaluate("document.getElementById('scroller').scrollTop = 1e9")
-    page.hover("#timeline", position={"x": 300, "y": 430 - 7 - 17 - 8 - 17})
+    page.hover("#timeline", position={"x": 300, "y": 430 - 7 - 2 * 17 - 8})
     assert "rank 1023" in page.inner_text("#tip")
 
 

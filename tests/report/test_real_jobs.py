@@ -1,6 +1,6 @@
 """Faults injected into real gloo jobs.
 
-The machine's load is real noise, so the delays are long, and costs are compared with the time they really took.
+The machine's load is real noise, so delays are long, and costs are compared with the time really slept.
 """
 
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.report.checks import about, found, note
-from tests.support.processes import ROOT, Jobs, wait_until
+from tests.support.processes import ROOT, Jobs, free_port, wait_until
 
 TRAIN = Path(__file__).with_name("train.py")
 PHASES = ("data", "forward", "backward", "optimizer", "other")
@@ -133,7 +133,16 @@ def test_stall_that_recovers_is_a_pause(report, jobs):
     assert result["findings"][0]["cost_ms_per_step"] == about(took / 8)
 
 
-def test_nested_rpc_by_call_path(report, jobs):
-    jobs.run(ROOT / "examples" / "nested_rpc.py", env={"OTEL_TORCH_DIRECTORY": "traces"}, fresh=True)
-    print(json.dumps(report(jobs.directory / "traces"), indent=1))
-    assert 0
+def test_nested_rpc_by_call_path(command, report, jobs):
+    env = {"OTEL_TORCH_DIRECTORY": "traces", "MASTER_PORT": free_port()}
+    jobs.run(ROOT / "examples" / "nested_rpc.py", "--start-method", "fork", env=env)
+    rows = report(jobs.directory / "traces")["rpc"]
+    outer = "rpc_async#slow_async_add(worker1 -> worker2)"
+    inner = f"{outer}#remote_op: rpc_async#slow_add(worker2 -> worker3)"
+    paths = [(outer, 1), (outer, 2), (inner, 2), (inner, 3), (f"{inner}#remote_op: aten::add", 3)]
+    assert [(row["name"], row["node_id"], row["calls"]) for row in rows] == [(*path, 1) for path in paths]
+    assert all(row["total_ms"] == row["mean_ms"] >= 1000 for row in rows[:4])
+    # The second of sleep is nobody's own time but the innermost function's.
+    assert rows[3]["self_ms"] >= 1000
+    assert sum(row["self_ms"] for row in rows) == about(rows[0]["total_ms"])
+    assert "Node ID  call path" in command(jobs.directory / "traces").stdout

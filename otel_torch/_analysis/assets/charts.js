@@ -6,15 +6,14 @@ const SMALLEST_CELL = 3; // finer cells are merged, and show their worst member
 class StepCharts {
   constructor(onSelect) {
     this.metrics = [
-      ["time beyond the other ranks", (step) => this.beyondPeers(step)],
+      [data.ranks.length > 1 ? "time beyond the other ranks" : "time beyond the usual", (step) => this.beyondPeers(step)],
       ...uses.map((use, index) => [use, (step) => step.times.map((times) => times && times[index])]),
     ];
     this.selected = 0;
+    this.usual = data.ranks.map((_, row) =>
+      lowerMedian(data.steps.flatMap(({ times }) => (times[row] ? [busy(times[row])] : []))),
+    );
     byId("metric").append(...this.metrics.map(([name]) => new Option(name)));
-    if (data.ranks.length === 1) {
-      this.metrics[0] = ["the whole step", (step) => [step.duration]];
-      byId("metric").options[0].textContent = this.metrics[0][0];
-    }
     byId("whose").append(new Option("the busiest rank in each step"), new Option("the mean rank"));
     for (const rank of data.ranks) byId("whose").append(new Option(`rank ${rank}`));
     for (const use of uses) {
@@ -38,7 +37,7 @@ class StepCharts {
     this.measure();
   }
 
-  // Only ranks of one pipeline stage do the same work.
+  // Only ranks of one pipeline stage do the same work. A rank without peers is compared with its other steps.
   beyondPeers(step) {
     const work = step.times.map((times) => times && busy(times));
     const stageOf = (row) => data.stages[data.ranks[row]] ?? 0;
@@ -47,8 +46,8 @@ class StepCharts {
       if (!peers.has(stageOf(row))) peers.set(stageOf(row), []);
       if (time !== null) peers.get(stageOf(row)).push(time);
     });
-    const levels = new Map([...peers].map(([stage, times]) => [stage, lowerMedian(times)]));
-    return work.map((time, row) => time && Math.max(0, time - levels.get(stageOf(row))));
+    const levels = new Map([...peers].map(([stage, times]) => [stage, times.length > 1 ? lowerMedian(times) : null]));
+    return work.map((time, row) => time && Math.max(0, time - (levels.get(stageOf(row)) ?? this.usual[row])));
   }
 
   barOf(step) {
@@ -151,7 +150,7 @@ class StepCharts {
     const context = pen(byId("heat"), this.heatHeight + AXIS);
     const cells = this.columns.map((column) => this.rows.map((row) => this.worst(column, row).value));
     // Between ranks the scale is fixed, so that noise stays pale and a steady delay shows beside rare long ones.
-    const betweenRanks = byId("metric").selectedIndex === 0 && data.ranks.length > 1;
+    const betweenRanks = byId("metric").selectedIndex === 0;
     const top = betweenRanks ? data.stepTime / 2 || 1 : this.scaleTop((column) => Math.max(...cells[column]));
     byId("ramp-top").textContent = `${duration(top)} or more`;
     const [cold, warm, hot] = ["cold", "warm", "hot"].map(themed);
