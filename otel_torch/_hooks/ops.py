@@ -19,7 +19,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch._C import _autograd, _profiler
+from torch._C import _profiler
+from torch._C._autograd import _disable_profiler_legacy, _enable_profiler_legacy, _profiler_enabled
 from torch.autograd import profiler, profiler_legacy
 
 from otel_torch import _compiling, _names
@@ -32,6 +33,7 @@ from otel_torch._hooks.rpc.client import SENDERS
 from otel_torch._settings import HookSettings
 from otel_torch._tracing import steps
 from otel_torch._tracing.context import SPAN_KEY, get_context
+from otel_torch._tracing.phases import PhaseSpan
 from otel_torch._tracing.records import Parent, Record
 from otel_torch._tracing.spans import Block
 from otel_torch._tracing.stretch import parent_from
@@ -93,8 +95,9 @@ def install(patches: Patches, settings: HookSettings) -> None:
         exclude(api, "_get_should_profile", *SENDERS)
         exclude(api.PyRRef, "to_here")
 
-    _autograd._enable_profiler_legacy, _autograd._disable_profiler_legacy  # noqa: B018 (raises if they are gone)
     patches.wrap(Block, "begin", wrap_begin)
+    # Only once a phase has ended does its loop know whether the step goes on.
+    exclude(PhaseSpan, "__exit__")
     exclude(steps._StepByHand, "__enter__", "__exit__")
     exclude(profiler, "_prepare_profiler", "_enable_profiler")
     exclude(profiler_legacy, "_enable_profiler_legacy")
@@ -129,14 +132,10 @@ def _release(patches: Patches) -> None:
         if tracer is None or recorder.held or not patches.active or not (recorder.blocks or _is_mid_step()):
             return
         # Under an event loop, the next operator may be another task's.
-        if (
-            _autograd._profiler_enabled()
-            or in_backward()
-            or (_get_running_loop() and not process.in_notebook)
-        ):
+        if _profiler_enabled() or in_backward() or (_get_running_loop() and not process.in_notebook):
             return
         if (parent := parent_from(get_context().get(SPAN_KEY))) is not None:
-            _autograd._enable_profiler_legacy(_CONFIG)
+            _enable_profiler_legacy(_CONFIG)
             recorder.window = tracer, parent, time.monotonic_ns()
     except Exception:
         report_fault("recording operators")
@@ -161,7 +160,7 @@ def _stop() -> None:
         return
     _recorder.window = None
     try:
-        for events in _autograd._disable_profiler_legacy():
+        for events in _disable_profiler_legacy():
             _add_spans(events, *window)
     except Exception:
         report_fault("recording operators")

@@ -8,6 +8,7 @@ is a loop like any other, and its first iteration becomes a step too, unless its
 from __future__ import annotations
 
 from time import monotonic_ns
+from typing import Any
 
 from otel_torch._finished import Attributes
 from otel_torch._tracing.loop import Loop
@@ -41,9 +42,19 @@ class HandlerLoop(Loop):
     _pinned: Pending | None = None
 
     def __init__(self, tracer: Tracer, attributes: Attributes | None) -> None:
-        super().__init__(tracer)
-        self.passes = passes = _PassesOfCall(tracer)
-        passes.attributes = attributes
+        # Most handlers have no phase, so the rest is made when it is first asked for.
+        self.tracer, self._attributes, self._is_made = tracer, attributes, False
+
+    def __getattr__(self, name: str) -> Any:
+        if not self._is_made:
+            self._make()
+        return object.__getattribute__(self, name)
+
+    def _make(self) -> None:
+        self._is_made = True
+        super().__init__(self.tracer)
+        self.passes = passes = _PassesOfCall(self.tracer)
+        passes.attributes = self._attributes
         # It has work of its own: its fetches are not read ahead for another loop, nor is its backward lent.
         self._begin((monotonic_ns(), None)).called = True
         # Each update is real, and an optimizer's count says nothing of this process's steps.
@@ -87,6 +98,8 @@ class HandlerLoop(Loop):
 
     def close(self) -> None:
         """The handler has returned."""
+        if not self._is_made:
+            return
         with self.tracer.lock:
             if self._first is not None:
                 self._first.settle(None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,8 @@ from otel_torch._hooks.rpc import callbacks, client, server, training
 from otel_torch._hooks.rpc.calls import this_worker
 from otel_torch._settings import HookSettings
 from otel_torch._tracing.tracer import active, process
+
+_RPC = "torch.distributed.rpc"
 
 
 def install(patches: Patches, settings: HookSettings) -> None:
@@ -26,7 +29,11 @@ def install(patches: Patches, settings: HookSettings) -> None:
         if process.tracer is not None:
             process.tracer.identity.notice()
 
-    patches.when_imported("torch.distributed.rpc", patch)
+    # torch imports it by itself today. Patched at once, a misfit leaves nothing half done.
+    if _RPC in sys.modules:
+        patch(sys.modules[_RPC])
+    else:
+        patches.when_imported(_RPC, patch)
 
 
 def _joining(patches: Patches) -> Callable[[Any], Callable[..., Any]]:

@@ -11,6 +11,7 @@ from opentelemetry.context import create_key
 from opentelemetry.trace import SpanKind
 
 from otel_torch import _names
+from otel_torch._caching import cached
 from otel_torch._finished import Site
 from otel_torch._tracing.attributes import MAX_NAME, clean_text
 from otel_torch._tracing.records import Record
@@ -56,7 +57,7 @@ class Call(NamedTuple):
         return path if len(path) <= MAX_PATH else f"…{path[1 - MAX_PATH :]}"
 
 
-@functools.lru_cache(maxsize=1024)
+@cached
 def site_of(call: Call, side: SpanKind) -> Site:
     attributes = {
         _names.RPC_SYSTEM: _SYSTEM,
@@ -80,15 +81,17 @@ def method_of(target: Any, args: Sequence[Any], on_caller: bool) -> str | None:
         target = target.func
     target = getattr(target, "_wrapped_async_rpc_function", target)
     if isinstance(target, torch.jit.ScriptFunction):
-        name = target.name
+        module, _, name = target.qualified_name.removeprefix("__torch__.").rpartition(".")
     else:
         name = getattr(target, "__qualname__", None) or type(target).__qualname__
         module = getattr(target, "__module__", None) or ""
-        if module == PROXIES:
-            name = f"{_class_of(args[0])}.{args[1]}" if on_caller else str(args[1])
-        elif module.startswith("torch.distributed.rpc."):
-            return None
-    return _ON_BEHALF.get(name) or clean_text(name, MAX_NAME)
+    if module == PROXIES:
+        name = f"{_class_of(args[0])}.{args[1]}" if on_caller else str(args[1])
+    elif module.startswith("torch.distributed.rpc."):
+        return None
+    elif module.startswith(("torch.", "_remote_module")):
+        name = _ON_BEHALF.get(name, name)
+    return clean_text(name, MAX_NAME)
 
 
 def note_outcome(record: Record, future: Any) -> None:

@@ -6,7 +6,6 @@ each time, so that is where we put a handler of ours in the place of the request
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any
@@ -16,6 +15,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import SpanKind, StatusCode
 
 from otel_torch import _names
+from otel_torch._caching import cached
 from otel_torch._faults import report_fault
 from otel_torch._finished import Event, Site, Value
 from otel_torch._hooks.patches import Patches
@@ -118,7 +118,7 @@ def _begin(request: Any, received: wire.Received | None) -> _ServerSpan | None:
         return None
 
 
-@functools.lru_cache(maxsize=1024)
+@cached
 def _describe(call: Call) -> tuple[Site, dict[str, Value]]:
     return site_of(call, SpanKind.SERVER), {
         _names.RPC_PATH: call.path,
