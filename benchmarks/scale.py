@@ -56,7 +56,12 @@ STRAGGLER_MS = 100  # added to one rank's forward
 QUEUE_NS = 200_000
 TEMPO_TRACE_BYTES = 5_000_000
 SLOWEST_SPANS_PER_S = 200
-SITES = {name: Site(name, Kind.PHASE) for name in PHASE_MS}
+CLASSES = {
+    Phase.FORWARD: {_names.MODULE_CLASS: "Transformer"},
+    Phase.LOSS: {_names.MODULE_CLASS: "CrossEntropyLoss"},
+    Phase.OPTIMIZER: {_names.OPTIMIZER_CLASS: "AdamW"},
+}
+SITES = {name: Site(name, Kind.PHASE, CLASSES.get(name, {})) for name in PHASE_MS}
 RANK_SITE = Site("rank", Kind.RANK)
 
 
@@ -84,7 +89,7 @@ class Rank:
         self._tracer.steps.assign_next(trace)
         top = trace.top = self._begin(RANK_SITE, None, phases[Phase.DATA][0])
         top.trace = trace
-        top.attributes = {_names.BATCH_SHAPE: "8x4096", _names.LEARNING_RATE: 3e-4}
+        top.attributes = {_names.BATCH_SHAPE: (8, 4096)}
         for name, (start, end) in phases.items():
             phase = self._begin(SITES[name], top, start)
             for index, (entered, left) in enumerate(buckets if name == Phase.BACKWARD else ()):
@@ -103,11 +108,8 @@ class Rank:
         return self._tracer.begin(site, parent, (start, None))
 
     def _finish(self, record, end):
-        record.stream, record.host_start, record.host_end = (
-            self._stream,
-            record.start - QUEUE_NS,
-            end - QUEUE_NS,
-        )
+        record.stream = self._stream
+        record.host_start, record.host_end = record.start - QUEUE_NS, end - QUEUE_NS
         self._tracer.finish(record, (end, None))
 
 
@@ -243,10 +245,10 @@ def print_sizing(spans_per_rank, size, gzipped_size, rates):
     print("At one exported step a second, in proportion:\n")
     print("| Ranks | Spans/s | Agents to gateway | OTLP a day | Gateway cores | Jaeger cores |")
     print("|--:|--:|--:|--:|--:|--:|")
-    for ranks in (8, 64, 256, 1024, 4096, 16384):
+    for ranks in (64, 256, 1024, 4096, 16384):
         spans = ranks * spans_per_rank
-        traffic = f"{spans * gzipped_size / 1e6:.3f} MB/s | {spans * size * 86400 / 1e9:,.0f} GB"
-        cores = f"{spans / rates['gateway']:.3f} | {spans / rates['Jaeger']:.2f}"
+        traffic = f"{spans * gzipped_size / 1e6:.2f} MB/s | {spans * size * 86400 / 1e9:,.0f} GB"
+        cores = f"{spans / rates['gateway']:.2f} | {spans / rates['Jaeger']:.1f}"
         print(f"| {ranks:,} | {spans:,.0f} | {traffic} | {cores} |")
 
 
