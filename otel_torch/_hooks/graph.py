@@ -44,9 +44,6 @@ class Contents:
 class Rehearsal(Loop):
     """Takes note of the phases in a capture, none of which begins or ends a step."""
 
-    # Its phases are launches that no device ran, so their spans are not sent.
-    keeps_phases = False
-
     def __init__(self, real: Loop) -> None:
         super().__init__(real.tracer)
         self.real = real
@@ -126,6 +123,7 @@ def _begin_capture(graph: torch.cuda.CUDAGraph) -> None:
         loop = current_loop()
         if loop is not None and not isinstance(loop, Rehearsal):
             this_thread.loop = rehearsal = Rehearsal(loop)
+            this_thread.paused = True
             _contents[graph] = rehearsal.contents
     except Exception:
         report_fault("tracing a graph's capture")
@@ -135,7 +133,7 @@ def _begin_capture(graph: torch.cuda.CUDAGraph) -> None:
 def _end_capture() -> None:
     try:
         if isinstance(rehearsal := this_thread.loop, Rehearsal):
-            this_thread.loop = rehearsal.real
+            this_thread.loop, this_thread.paused = rehearsal.real, False
             rehearsal.tracer.finish(rehearsal.record)
     except Exception:
         report_fault("tracing a graph's capture")

@@ -30,9 +30,6 @@ _BACKWARDS_WITHOUT_UPDATE = 2048
 
 
 class Loop:
-    # False where nothing really runs.
-    keeps_phases = True
-
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
         self.thread = threading.current_thread()

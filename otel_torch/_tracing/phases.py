@@ -62,8 +62,6 @@ class PhaseSpan(Block):
 
 def current_loop() -> Loop | None:
     """This thread's loop, or None if automatic spans are off."""
-    if this_thread.paused:
-        return None
     loop = this_thread.loop
     if loop is not None and loop.tracer is process.tracer:
         return loop
@@ -127,7 +125,7 @@ def _begin(loop: Loop, site: Site, place: Callable[[Instant], Parent]) -> PhaseS
     tracer = loop.tracer
     span = PhaseSpan(tracer, site)
     span.loop = loop
-    if not loop.keeps_phases:
+    if this_thread.paused:
         span.record.discarded = True
     at = monotonic_ns(), tracer.mark() if this_thread.uses_device else None
     if loop.depth or loop.by_hand:

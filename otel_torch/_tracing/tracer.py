@@ -56,7 +56,7 @@ class _Thread(threading.local):
     loop: Loop | None = None
     # Inside a module call or a fetch, where a module call is no phase.
     nested = False
-    # While nothing really runs, as in a CUDA graph's capture: no phases, and so no steps.
+    # In a CUDA graph's capture, where automatic spans would be of launches that no device ran.
     paused = False
 
     def __init__(self) -> None:
