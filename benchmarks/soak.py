@@ -3,9 +3,9 @@
     python benchmarks/soak.py [--quick] [--spans N] [SCENARIO ...]
 
 Each scenario runs in a new process, with the receiver in this one. A step is seven spans and a fixed piece of
-work that releases the GIL, as torch's operators do. "delivery" is the CPU time of the threads that encode,
-write and send, for each span. It fails if the counts do not add up, if a span is dropped, or if resident
-memory grows by more than 5 MB over the last three quarters of a run.
+work that releases the GIL, as torch's operators do; its mean time means something only on a quiet machine.
+"delivery" is the CPU time of the threads that encode, write and send, for each span. It fails if the counts
+do not add up, if a span is dropped, or if memory grows over the last three quarters of a run.
 """
 
 import argparse
@@ -27,7 +27,9 @@ SCENARIOS = ("files", "http", "grpc", "down", "hung")
 SPANS_IN_A_STEP = 7
 PHASES = ("data", "forward", "loss", "backward", "optimizer")
 STEPS_IN_A_ROUND = 250
-GROWTH_ALLOWED_MB = 5
+GROWTH_ALLOWED_MB = 10
+# Under half an object for each step, and more than the queues differ by on a busy machine.
+OBJECTS_ALLOWED = 30_000
 
 
 def resident_mb():
@@ -42,28 +44,35 @@ def delivery_cpu_s():
 def train(spans, work_bytes, settings):
     block, before = bytes(work_bytes), resident_mb()
     otel_torch.configure(print_summary=False, **settings)
-    memory, step_times = [], []
+    memory, objects, step_times = [], [], []
     for _ in range(max(4, round(spans / SPANS_IN_A_STEP / STEPS_IN_A_ROUND))):
-        began = time.perf_counter()
+        times = []
         for _ in range(STEPS_IN_A_ROUND):
+            began = time.perf_counter()
             with otel_torch.step():
                 for phase in PHASES:
                     with otel_torch.span(phase):
                         pass
                 hashlib.sha512(block)
-        step_times.append((time.perf_counter() - began) / STEPS_IN_A_ROUND)
+            times.append(time.perf_counter() - began)
+        step_times.append((statistics.median(times), statistics.fmean(times)))
         memory.append(resident_mb() - before)
+        objects.append(sys.getallocatedblocks())
+    quarter = len(memory) // 4
     otel_torch.flush(1)
     cpu_s, began = delivery_cpu_s(), time.monotonic()
     otel_torch.shutdown()
     return {
         "stats": otel_torch.stats(),
         "exit_s": time.monotonic() - began,
-        "step_us": statistics.median(step_times) * 1e6,
+        "median_us": statistics.median(median for median, _ in step_times) * 1e6,
+        "mean_us": statistics.fmean(mean for _, mean in step_times) * 1e6,
         "cpu_s": cpu_s,
         # Caches and the allocator settle in the first quarter.
-        "early_mb": max(memory[: len(memory) // 4]),
+        "early_mb": max(memory[:quarter]),
         "late_mb": max(memory),
+        # Resident memory keeps the mark of the longest queue. The fewest objects alive show a leak alone.
+        "objects_gained": min(objects[-quarter:]) - min(objects[quarter : 2 * quarter]),
     }
 
 
@@ -95,17 +104,17 @@ def measure(scenario, arguments):
     recorded, (counts,) = result["stats"]["recorded"], result["stats"]["destinations"].values()
     print(
         f"{scenario:8} {recorded:9,} {counts['delivered']:9,} {counts['spooled']:9,} {counts['dropped']:7,} "
-        f"{result['step_us']:8.0f} {result['cpu_s'] / recorded * 1e6:11.2f} {result['exit_s']:6.1f} "
-        f"{result['early_mb']:9.1f} {result['late_mb']:9.1f} {disk_mb:7.1f}",
+        f"{result['median_us']:10.0f} {result['mean_us']:7.0f} "
+        f"{result['cpu_s'] / recorded * 1e6:11.2f} {result['exit_s']:6.1f} "
+        f"{result['early_mb']:9.1f} {result['late_mb']:9.1f} {disk_mb:7.1f} "
+        f"{result['objects_gained']:14,}",
         flush=True,
     )
     counted = counts["delivered"] + counts["spooled"] == recorded
     arrived = scenario == "files" or server.total == counts["delivered"]
-    return (
-        counted
-        and arrived
-        and (arguments.quick or result["late_mb"] - result["early_mb"] <= GROWTH_ALLOWED_MB)
-    )
+    grew = result["late_mb"] - result["early_mb"] > GROWTH_ALLOWED_MB
+    leaked = result["objects_gained"] > OBJECTS_ALLOWED
+    return counted and arrived and (arguments.quick or not (grew or leaked))
 
 
 def main():
@@ -124,8 +133,8 @@ def main():
     if arguments.quick:
         arguments.spans = 7000
     print(
-        "scenario  recorded delivered   spooled dropped  step µs delivery µs exit s",
-        "MB at 1/4 MB at end disk MB",
+        "scenario  recorded delivered   spooled dropped  median µs mean µs delivery µs exit s",
+        "MB at 1/4 MB at end disk MB objects gained",
     )
     failed = [scenario for scenario in arguments.scenarios or SCENARIOS if not measure(scenario, arguments)]
     if failed:

@@ -79,12 +79,11 @@ class Encoder(ABC, Generic[AnyStr]):
         length = 0
         first: Batch | None = None
         for batch in batches:
-            if first and (
-                length >= size or batch.source is not first.source or batch.precious != first.precious
-            ):
+            if first is not None and (length >= size or not _belong_together(first, batch)):
                 yield self._document(first, pieces, steps)
-                pieces, steps, length, first = [], [], 0, None
-            first = first or batch
+                pieces, steps, length = [], [], 0
+            if first is None or not pieces:
+                first = batch
             if batch.step is not None:
                 steps.append(batch.step)
             layout = self._layouts.get((batch.source, *batch.attributes)) or self._new_layout(batch)
@@ -201,3 +200,7 @@ class Encoder(ABC, Generic[AnyStr]):
 
     @abstractmethod
     def _wrap(self, resource: AnyStr, pieces: list[AnyStr]) -> bytes: ...
+
+
+def _belong_together(one: Batch, other: Batch) -> bool:
+    return one.source is other.source and one.precious == other.precious
