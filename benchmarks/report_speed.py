@@ -18,7 +18,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
 
-from tests.report.synthetic import Delay, Job, write_lines  # noqa: E402
+from tests.report.otlp import write_lines  # noqa: E402
+from tests.report.synthetic import Delay, Job  # noqa: E402
 
 SPANS_IN_A_SHARE = 7
 # Files are finished and named for their steps, as a long job's are.

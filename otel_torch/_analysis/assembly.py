@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from otel_torch import _names
 from otel_torch._analysis.attempts import by_attempt
@@ -50,7 +50,7 @@ def _attempt(name: str, pieces: list[Piece], window: range | None) -> Attempt:
     shares, loose = [], []
     for piece in pieces:
         spans = [span for span in piece.spans.values() if span.kind == Kind.RANK]
-        shares += [Share(piece, span, attempt.stages.get(piece.rank, 0)) for span in spans]
+        shares += [Share(piece, span, span.end, attempt.stages.get(piece.rank, 0)) for span in spans]
         if not spans:
             loose.append(piece)
     attempt.steps = _steps(attempt, [share for share in shares if share.span.step is not None])
@@ -65,7 +65,7 @@ def _attempt(name: str, pieces: list[Piece], window: range | None) -> Attempt:
 
     _divide_all(attempt, shares, loose, calls.transfer_times())
     for step in attempt.steps:
-        times = [(s.span.start - offsets[r], s.span.end - offsets[r]) for r, s in step.shares.items()]
+        times = [(s.span.start - offsets[r], s.end - offsets[r]) for r, s in step.shares.items()]
         step.start = max([start for start, _ in times])
         step.duration = max([end for _, end in times]) - step.start
     weigh(attempt)
@@ -117,10 +117,30 @@ def _divide_all(
         pauses[piece.rank] += [pause_of(span) for span in spans if span.kind in (Kind.PAUSE, Kind.SETUP)]
     by_rank = {rank: _Intervals(intervals) for rank, intervals in pauses.items() if intervals}
     alone = len(attempt.machines) == 1 and attempt.world_size == 1
+    if not alone:
+        _close_gaps(shares, loose)
     for share in shares:
         intervals = by_rank.get(share.piece.rank)
-        divide(share, transfers, intervals.overlapping(share.span) if intervals else (), alone)
+        divide(share, transfers, intervals.overlapping(share) if intervals else (), alone)
     attempt.sample_every = max([1, *(share.span.number(_names.SAMPLE_EVERY) or 1 for share in shares)])
+
+
+def _close_gaps(shares: list[Share], loose: list[Piece]) -> None:
+    """Steps that are marked by hand leave time between them, and the other ranks wait for that too."""
+    by_rank: dict[int, list[Share]] = defaultdict(list)
+    for share in sorted(shares, key=lambda share: share.span.start):
+        by_rank[share.piece.rank].append(share)
+    spans: dict[int, list[Span]] = defaultdict(list)
+    for piece in loose:
+        spans[piece.rank] += piece.spans.values()
+    for rank, own in by_rank.items():
+        others = sorted(spans[rank], key=lambda span: span.start)
+        starts = [span.start for span in others]
+        for share, following in pairwise(own):
+            number, start = share.span.step, following.span.start
+            if start > share.end and number is not None and following.span.step == number + 1:
+                share.afterwards = others[bisect_left(starts, share.end) : bisect_left(starts, start)]
+                share.end = start
 
 
 class _Intervals:
@@ -128,6 +148,6 @@ class _Intervals:
         self._intervals = sorted(intervals)
         self._reach = list(accumulate((end for _, end, _ in self._intervals), max))
 
-    def overlapping(self, span: Span) -> list[PauseInterval]:
-        first, last = bisect_left(self._reach, span.start), bisect_left(self._intervals, (span.end,))
-        return [interval for interval in self._intervals[first:last] if interval[1] > span.start]
+    def overlapping(self, share: Share) -> list[PauseInterval]:
+        first, last = bisect_left(self._reach, share.span.start), bisect_left(self._intervals, (share.end,))
+        return [interval for interval in self._intervals[first:last] if interval[1] > share.span.start]

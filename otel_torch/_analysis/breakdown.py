@@ -33,8 +33,9 @@ def pause_of(span: Span) -> PauseInterval:
 def divide(share: Share, transfers: Mapping[Span, int], pauses: Iterable[PauseInterval], alone: bool) -> None:
     """Fill in the share. `pauses` are those that overlap it from other traces."""
     layers: list[_Layer] = [(start, -end, pause, False) for start, end, pause in pauses]
-    phases, collectives, folded, marks = [], [], [], []
-    for span in share.piece.spans.values():
+    phases, collectives, folded = [], [], []
+    marks: list[int] = []
+    for span in (*share.piece.spans.values(), *share.afterwards):
         kind = span.kind
         if span.attributes and _names.BUSY_NS in span.attributes:
             folded.append(span)
@@ -63,7 +64,7 @@ def divide(share: Share, transfers: Mapping[Span, int], pauses: Iterable[PauseIn
     elif not alone:
         share.unsure = _WAITING_PLACES
 
-    times = _self_times(layers, share.span.start, share.span.end)
+    times = _self_times(layers, share.span.start, share.end)
     if held := times.pop(None, 0):
         share.communication = min(held, _overlap(blocked, moving))
         share.waiting = held - share.communication
@@ -82,7 +83,7 @@ def _self_times(layers: list[_Layer], begin: int, finish: int) -> dict[str | Pau
     times: dict[str | Pause | None, int] = {OTHER: 0}
     layers.sort(key=_ORDER)
     layers.append((finish, -finish, OTHER, True))
-    below = []
+    below: list[tuple[int, str | Pause | None, bool]] = []
     until, gives_way, now = finish + 1, True, begin
     owner: str | Pause | None = OTHER
     for start, minus_end, new_owner, new_gives_way in layers:

@@ -131,7 +131,7 @@ def _work(step: Step, shares: dict[int, Share], phase: str) -> dict[int, float]:
     if unsure := [rank for rank, share in shares.items() if phase in share.unsure]:
         # The phase may hold waiting, and ranks that wait finish together. So only as much of an excess
         # counts as made the rank's step end later, and also, unless it came after the meeting, last longer.
-        ends = {rank: share.span.end - step.attempt.offset(rank) for rank, share in shares.items()}
+        ends = {rank: share.end - step.attempt.offset(rank) for rank, share in shares.items()}
         level, end = quantile(work.values(), 0.25), median(ends.values())
         length = median(share.duration for share in shares.values())
         for rank in unsure:

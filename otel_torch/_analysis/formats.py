@@ -32,11 +32,11 @@ def shape_problem(error: Exception) -> str:
 
 def documents_in(value: Any) -> Iterator[Document]:
     """The documents in a JSON value from us, the Collector, Jaeger or Tempo. Raises `SHAPE_ERRORS`."""
-    for item in value if isinstance(value, list) else [value]:
-        if not isinstance(item, dict):
-            raise NotTraces(f"expected a JSON object, found {repr(item)[:40]}")
+    for outer in value if isinstance(value, list) else [value]:
+        if not isinstance(outer, dict):
+            raise NotTraces(f"expected a JSON object, found {repr(outer)[:40]}")
         # Jaeger's query API and Tempo's each wrap the document.
-        item = item.get("result", item.get("trace", item))
+        item: Any = outer.get("result", outer.get("trace", outer))
         if "resourceSpans" in item or "batches" in item:
             yield _from_otlp(item.get("resourceSpans") or item.get("batches") or [])
         elif "processes" in item:

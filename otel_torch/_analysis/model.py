@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,7 +24,9 @@ class Share:
 
     piece: Piece
     span: Span  # of kind `rank`
+    end: int  # later than the span's, where time that no span covers follows it
     stage: int = 0  # of a pipeline; only ranks of one stage do the same work
+    afterwards: Sequence[Span] = ()  # other traces' spans in that time
     work: dict[str, int] = field(default_factory=dict)  # by phase
     pauses: dict[Pause, int] = field(default_factory=dict)
     waiting: int = 0  # blocked in a collective that another rank had not reached
@@ -34,7 +37,7 @@ class Share:
 
     @property
     def duration(self) -> int:
-        return self.span.end - self.span.start
+        return self.end - self.span.start
 
 
 @dataclass(slots=True, eq=False)

@@ -15,7 +15,7 @@ from otel_torch._names import Kind, Phase
 
 _ALWAYS_SHOWN = (Phase.DATA, Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER)
 _IN_ORDER = (Phase.DATA, Phase.FORWARD, Phase.LOSS, Phase.GRAPH, Phase.BACKWARD, Phase.OPTIMIZER)
-_LISTED_OUTSIDE_STEPS = (Kind.USER, Kind.SETUP, Kind.RANK, Kind.MODULE, Kind.PHASE)
+_LISTED_OUTSIDE_STEPS = (Kind.USER, Kind.SETUP, Kind.PAUSE, Kind.RANK, Kind.MODULE, Kind.PHASE)
 _SLOWEST = 5
 
 

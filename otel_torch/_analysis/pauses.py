@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,7 +13,8 @@ from otel_torch import _names
 from otel_torch._analysis.breakdown import SETUP
 from otel_torch._analysis.findings import MOST_TRACES, cost_sentence, is_costly
 from otel_torch._analysis.hangs import whereabouts
-from otel_torch._analysis.model import OTHER, Attempt, Finding, Pause, Run, Share, Step
+from otel_torch._analysis.model import OTHER, Attempt, Finding, Pause, Run, Share, Stall, Step
+from otel_torch._analysis.numbers import covered
 from otel_torch._analysis.stalls import STALL, explanation, is_waiting, stuck_phase
 from otel_torch._analysis.wording import capital, counted, duration, listed, when
 from otel_torch._names import Cause, Kind
@@ -41,10 +43,13 @@ def find_pauses(run: Run) -> Iterator[Finding]:
     for attempt in run.attempts:
         for step, spell in _spells(attempt):
             by_cause[spell.pause.cause][step].append(spell)
-        yield from _ended_stalls(run, attempt)
     by_cause.pop(STALL, None)
-    for cause, by_step in by_cause.items():
-        yield from _pause_finding(run, cause, by_step)
+    findings = [
+        finding for cause, spells in by_cause.items() for finding in _pause_finding(run, cause, spells)
+    ]
+    yield from findings
+    for attempt in run.attempts:
+        yield from _ended_stalls(run, attempt, {finding.details["cause"] for finding in findings})
 
 
 def _spells(attempt: Attempt) -> Iterator[tuple[Step, _Spell]]:
@@ -98,28 +103,37 @@ def _pause_finding(run: Run, cause: str, by_step: dict[Step, list[_Spell]]) -> I
     yield Finding(PAUSE, sorted(ranks), pause.name, cost, message, traces, steps, {"cause": cause})
 
 
-def _ended_stalls(run: Run, attempt: Attempt) -> Iterator[Finding]:
+def _ended_stalls(run: Run, attempt: Attempt, told: set[str]) -> Iterator[Finding]:
     """Told whatever they cost, and in warm-up too: each has put a warning in the job's log."""
-    ended = [stall for stall in attempt.stalls if stall.resumed and not is_waiting(stall)]
-    by_phase = defaultdict(list)
+    ended = [stall for stall in attempt.stalls if stall.resumed is not None]
+    by_place: dict[Pause, list[Stall]] = defaultdict(list)
     for stall in ended:
-        if not explanation(attempt, stall):
-            by_phase[stuck_phase(stall)].append(stall)
-    for phase, stalls in by_phase.items():
-        ranks = sorted({stall.piece.rank for stall in stalls})
-        lost: dict[int | None, int] = {}
-        for stall in stalls:
-            lost[stall.span.step] = max(lost.get(stall.span.step, 0), (stall.resumed or 0) - stall.span.start)
-        cost = run.per_step_ms(sum(lost.values()))
-        steps = sorted(step for step in lost if step is not None)
-        message = (
-            f"{capital(listed('rank', ranks))} stalled for {duration(max(lost.values()))} "
-            f"{whereabouts(stalls[0])}{f' {when(steps)}' if steps else ''}, and then went on. "
-            f"{cost_sentence(run, cost)}"
-        )
-        traces = list(dict.fromkeys(stall.piece.trace_id for stall in stalls))[:MOST_TRACES]
-        details = {"cause": STALL, "stack": stalls[0].span.text(_names.STACKTRACE)}
-        yield Finding(PAUSE, ranks, phase, cost, message, traces, steps, details)
+        if not is_waiting(stall):
+            pause = explanation(attempt, stall) or Pause(STALL, stuck_phase(stall))
+            by_place[Pause(pause.cause, pause.name)].append(stall)
+    for pause, stalls in by_place.items():
+        if pause.cause not in told:
+            did = "stalled" if pause.cause == STALL else f"stalled on {_NOUNS.get(pause.cause, pause.cause)}"
+            yield _stall_finding(run, attempt, stalls, did, pause)
+    if ended and not by_place and not told:
+        pause = Pause(STALL, stuck_phase(ended[0]))
+        yield replace(_stall_finding(run, attempt, ended, "waited in a collective", pause), ranks=[])
+
+
+def _stall_finding(run: Run, attempt: Attempt, stalls: list[Stall], did: str, pause: Pause) -> Finding:
+    ranks = sorted({stall.piece.rank for stall in stalls})
+    aligned = ((stall, attempt.offset(stall.piece.rank)) for stall in stalls)
+    times = [(stall.span.start - offset, (stall.resumed or 0) - offset) for stall, offset in aligned]
+    cost = run.per_step_ms(covered(times))
+    steps = sorted({stall.span.step for stall in stalls if stall.span.step is not None})
+    message = (
+        f"{capital(listed('rank', ranks))} {did} for {duration(max(end - start for start, end in times))} "
+        f"{whereabouts(stalls[0])}{f', {when(steps)}' if steps else ''}, and then went on. "
+        f"{cost_sentence(run, cost)}"
+    )
+    traces = list(dict.fromkeys(stall.piece.trace_id for stall in stalls))[:MOST_TRACES]
+    details = {"cause": pause.cause, "stack": stalls[0].span.text(_names.STACKTRACE)}
+    return Finding(PAUSE, ranks, pause.name, cost, message, traces, steps, details)
 
 
 class Restart(NamedTuple):

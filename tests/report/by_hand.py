@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from tests.report.synthetic import EPOCH, MS, document, otlp_span, write_lines
+from tests.report.otlp import EPOCH, MS, document, otlp_span, write_lines
 
 
 class Trace:

@@ -8,7 +8,8 @@ import urllib.request
 import pytest
 
 from tests.report.checks import about, found, note
-from tests.report.synthetic import EPOCH, Delay, Job, attributes, document, otlp_span, write_lines
+from tests.report.otlp import EPOCH, attributes, document, otlp_span, write_lines
+from tests.report.synthetic import Delay, Job
 from tests.report.tempo import Tempo
 from tests.support.processes import free_port
 

@@ -98,6 +98,34 @@ def test_without_collectives_the_rank_that_waits_is_not_blamed(report, tmp_path)
     assert "backward and other may include waiting" in note(result, "Not every collective")
 
 
+@pytest.mark.parametrize(
+    ("between", "expected"),
+    [
+        ((), ("straggler", [1], "other")),
+        (("user", "log"), ("straggler", [1], "log")),
+        (("pause", "checkpoint"), ("pause", [1], "checkpoint")),
+    ],
+)
+def test_time_between_steps_marked_by_hand_counts(report, tmp_path, between, expected):
+    trace = Trace(ranks=2)
+    for step in range(20):
+        at = step * 100
+        for rank in (0, 1):
+            trace.add("rank", "rank", at, at + 50, rank=rank, step=step)
+            trace.add(
+                "collective",
+                "barrier",
+                at + 50 + 45 * rank,
+                at + 100,
+                collective(step),
+                rank=rank,
+                trace=step + 1,
+            )
+        if between:
+            trace.add(*between, at + 50, at + 95, rank=1, trace=step + 100)
+    assert found(report(trace.write(tmp_path))) == [expected]
+
+
 def test_straggler_is_traced_to_the_layer_and_the_batch(report, tmp_path):
     trace = Trace(ranks=2)
     for step in range(10):

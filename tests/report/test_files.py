@@ -16,7 +16,8 @@ from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
 from otel_torch._analysis.files import MAX_DOCUMENT_BYTES, SourceError, find_files, read_documents
 from tests.report.checks import found, note
-from tests.report.synthetic import Delay, Job, attributes, document, otlp_span, write_lines
+from tests.report.otlp import attributes, document, otlp_span, write_lines
+from tests.report.synthetic import Delay, Job
 from tests.report.tempo import as_protobuf_prints_it
 
 JOB = Job(steps=10, delays=[Delay("data", 30, [1])])

@@ -55,6 +55,28 @@ def test_stall_that_recovers_is_one_pause(report, tmp_path):
     assert result["findings"][0]["cost_ms_per_step"] == pytest.approx(3000)
 
 
+def test_stall_during_a_long_compilation_in_warm_up_is_a_pause_with_that_cause(report, tmp_path):
+    trace = Trace()
+    stall(trace, 0, ["forward", "compile"], False, step=0)
+    trace.add("pause", "compile", 100, 6000, {"torch.pause.cause": "compile"}, step=0)
+    for step, (start, end) in enumerate([(0, 6100), (6100, 6200), (6200, 6300)]):
+        trace.add("rank", "rank", start, end, step=step)
+    result = report(trace.write(tmp_path))
+    assert found(result) == [("pause", [0], "compile")]
+    assert "stalled on compilation for 5.9 s" in result["verdict"]
+
+
+def test_collective_that_completes_at_last_is_a_pause_of_no_rank(report, tmp_path):
+    trace = Trace(ranks=2)
+    for rank in (0, 1):
+        stall(trace, rank, ["backward"], True, step=0)
+        trace.add("collective", "all_reduce", 100, 6100, collective(7), step=0, rank=rank)
+        trace.add("rank", "rank", 0, 6200, rank=rank, step=0)
+    result = report(trace.write(tmp_path))
+    assert found(result) == [("pause", [], "backward")]
+    assert result["findings"][0]["cost_ms_per_step"] == pytest.approx(6000)
+
+
 def test_timeout_that_ends_the_job_is_no_recovery(report, tmp_path):
     trace = Trace(ranks=2)
     stall(trace, 0, ["backward"], True, step=1)
