@@ -78,6 +78,7 @@ class Encoder(ABC, Generic[AnyStr]):
         steps: list[int] = []
         length = 0
         first: Batch | None = None
+        batch: Batch
         for batch in batches:
             if first is not None and (length >= size or not _belong_together(first, batch)):
                 yield self._document(first, pieces, steps)
