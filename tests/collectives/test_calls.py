@@ -148,7 +148,7 @@ def test_torch_behaves_as_it_did(jobs):
             assert compile_and_count() == before[2]
         with span("not real"):
             for mode in (torch.device("meta"), FakeTensorMode()):
-                with mode, contextlib.suppress(NotImplementedError):  # older torch has no kernels for them
+                with mode, contextlib.suppress(RuntimeError):  # older torch has no kernels for them
                     dist.all_reduce(torch.ones(1))
 
         class Own(dist.Work):

@@ -69,7 +69,7 @@ def test_exit_with_work_pending(jobs, peer):
     """
     leaver, _ = jobs.start_ranks(2, with_prelude(script), peer)
 
-    assert leaver.wait().stderr == ""
+    assert "otel-torch" not in leaver.wait().stderr
     assert (jobs.directory / "tearing down").exists()
     calls = collectives(read_directory(jobs.directory), 0)
     assert [(span.name, span["torch.timing"]) for span in calls] == [

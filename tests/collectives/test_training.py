@@ -20,7 +20,7 @@ def trained(tmp_path_factory):
     """Gives a workload's spans, and what each rank says of it."""
     jobs = Jobs(tmp_path_factory.mktemp("workloads"))
     try:
-        ranks = jobs.ranks(2, Path(__file__).with_name("workloads.py"))
+        ranks = jobs.ranks(2, Path(__file__).with_name("workloads.py"), env={"TORCH_FR_BUFFER_SIZE": 2000})
     finally:
         jobs.close()
     return lambda name: (read_directory(jobs.directory / name), [rank.result[name] for rank in ranks])

@@ -126,7 +126,7 @@ def both_ways(name):
     with torch.autograd.profiler.profile() as profile:
         untraced = train(name)
     otel_torch.configure(directory=name, run_id=name, print_summary=False)
-    traced = train(name, before=lambda: otel_torch.instrument(skip=["gc"]))
+    traced = train(name, before=lambda: otel_torch.instrument(skip=["gc", "setup"]))
     otel_torch.shutdown(60)
     otel_torch.uninstrument()
     operators = [event.name for event in profile.function_events if event.name.startswith("c10d::")]

@@ -42,7 +42,7 @@ class _Batch:
             call.end_at_launch() if error is None else call.end(error)
 
     def _share_number(self) -> None:
-        """NCCL counts a batch's collectives as one, so the later ones read the next call's number."""
+        """A batch's collectives count as one, so the later ones have read the next call's number."""
         collectives = [call for call in self.calls if call.operation.tag is None]
         first = collectives[0].record.attributes if collectives else None
         if first and _names.COLLECTIVE_SEQUENCE in first:

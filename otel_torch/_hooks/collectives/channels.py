@@ -74,7 +74,7 @@ class Channels:
             return channels.setdefault(device, self._open(group, device, list(channels.values())))
 
     def _open(self, group: ProcessGroup, device: torch.device, others: list[Channel]) -> Channel:
-        backends = {served.type: group._get_backend(served).name() for served in group._device_types}
+        backends = {served.type: _backend_name(group, served) for served in group._device_types}
         backend, is_mixed = backends[device.type], len(set(backends.values())) > 1
         name = groups.group_name(group)
         if name is not None and is_mixed and device.type == "cpu":
@@ -88,7 +88,10 @@ class Channels:
     def _follower(self, group: ProcessGroup, backend: str, device: torch.device) -> Follower:
         if backend == "gloo":
             return GlooFollower(group, self._waits, on_cpu=device.type == "cpu")
-        return NcclFollower(device.index, self._batches) if backend == "nccl" else Follower()
+        if backend.startswith("nccl"):
+            # Its successors, as nccl2, hold back only sends and receives.
+            return NcclFollower(device.index, self._batches, batches_collectives=backend == "nccl")
+        return Follower()
 
     def _forget_sites(self, group: ProcessGroup) -> None:
         for channel in self._by_group.get(group, {}).values():
@@ -99,7 +102,16 @@ class Channels:
         seen_from_birth = group not in self._older_than_us
         if backend == "gloo":
             return GlooSequence(group, read_count)
-        return NcclSequence(seen_from_birth, read_count) if backend == "nccl" else Sequence(seen_from_birth)
+        if backend.startswith("nccl"):
+            return NcclSequence(seen_from_birth, read_count)
+        return Sequence(seen_from_birth)
+
+
+def _backend_name(group: ProcessGroup, device: torch.device) -> str:
+    try:
+        return str(group._get_backend(device).name())
+    except RuntimeError:
+        return ""  # a backend need not have one
 
 
 def _count_reader(group: ProcessGroup, backend: str, device: torch.device) -> ReadCount:

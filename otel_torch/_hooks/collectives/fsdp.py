@@ -53,7 +53,8 @@ def _naming_its_layer(method: Callable[..., Any]) -> Callable[..., Any]:
 @never_compile
 def _layer_of(parameters: Any) -> Layer | None:
     try:
-        return _layer(parameters._module_fqn or "", type(unwrap(parameters.modules[0])))
+        kind: type = type(unwrap(parameters.modules[0]))
+        return _layer(parameters._module_fqn or "", kind)
     except Exception:
         report_fault("naming an FSDP layer")
         return None

@@ -38,14 +38,16 @@ class _LatestOf(Mark):
 
 
 class NcclFollower(Follower):
-    def __init__(self, device: int, batches: Batches) -> None:
+    def __init__(self, device: int, batches: Batches, batches_collectives: bool) -> None:
         self._device = device
         self._batches = batches
+        self._batches_collectives = batches_collectives
         # A lone send or receive may have a stream for its peer. None stands for the group's own.
         self._searches: dict[int | None, StreamSearch] = {}
 
     def follow(self, call: Call, group: ProcessGroup) -> Returned:
-        if self._batches.hold(group, call, self._follow_batch):
+        can_batch = self._batches_collectives or call.operation.tag is not None
+        if can_batch and self._batches.hold(group, call, self._follow_batch):
             return lambda _: None
         return self._follow([call], call.peer)
 
@@ -65,13 +67,13 @@ class NcclFollower(Follower):
         search = self._searches.get(peer) or self._searches.setdefault(peer, StreamSearch(self._device))
         search.before_call()
         expected = search.stream
-        free = expected and tracer.clock.mark_on(expected)
+        free = None if expected is None else tracer.clock.mark_on(expected)
 
         def returned(result: object) -> None:
             search.after_call()
-            end = search.stream and tracer.clock.mark_on(search.stream)
+            end = None if search.stream is None else tracer.clock.mark_on(search.stream)
             # A stream that this very call gave away was idle before it.
-            starts = [reached, free] if free and search.stream is expected else [reached]
+            starts = [reached, free] if _has_event(free) and search.stream is expected else [reached]
             _end(calls, _LatestOf(starts, end.lane) if _has_event(end) else None, end)
 
         return returned

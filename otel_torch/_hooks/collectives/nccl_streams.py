@@ -49,5 +49,5 @@ class StreamSearch:
 @functools.cache
 def _pool(device: int) -> list[torch.cuda.Stream]:
     """A whole turn of each of NCCL's two priorities, which leaves the next one to be handed out as it was."""
-    priorities = set(torch.cuda.Stream.priority_range())
+    priorities = set(torch.cuda.Stream.priority_range())  # type: ignore[call-arg]
     return [torch.cuda.Stream(device, priority) for priority in priorities for _ in range(_POOL_SIZE)]

@@ -114,8 +114,13 @@ class GlooSequence(Sequence):
 
 
 def _recorded_surplus(group: ProcessGroup, count: int) -> int | None:
-    """torch's flight recorder has both counts for a collective. That serves if the last call was one."""
+    """How much of gloo's count is not collectives, if torch's flight recorder accounts for all of it."""
     dump: Any = getattr(torch._C._distributed_c10d, "_dump_fr_trace_json", None)
     entries = json.loads(dump()).get("entries", ()) if dump else ()
     last = next((entry for entry in reversed(entries) if entry["process_group"][0] == group.group_name), None)
-    return count - last["collective_seq_id"] if last and last["op_id"] == count else None
+    if last is None:
+        return None
+    collectives, messages = last["collective_seq_id"], last["p2p_seq_id"]
+    # Later versions of torch number the entries from 0. Earlier ones give each gloo's count.
+    recorded = collectives + messages if last["op_id"] == collectives + messages - 1 else last["op_id"]
+    return count - collectives if recorded == count else None
