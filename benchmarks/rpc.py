@@ -89,12 +89,12 @@ def rpc_calls(directory, quick):
         listener.bind(("127.0.0.1", 0))
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(listener.getsockname()[1]))
     os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
-    mp.start_processes(worker, (directory, *((2, 100) if quick else (15, 1000))), 2, start_method="fork")
+    mp.start_processes(worker, (directory, *((2, 100) if quick else (7, 1000))), 2, start_method="fork")
 
 
 def operators(directory, quick):
     """Training steps of a small transformer, whose operators are short: the worst case."""
-    rounds, steps = (2, 3) if quick else (11, 20)
+    rounds, steps = (2, 3) if quick else (7, 20)
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 128, batch_first=True), 2)
     optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.01), torch.randn(8, 32, 64)
     otel_torch.configure(directory=directory, print_summary=False)

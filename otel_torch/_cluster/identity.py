@@ -119,9 +119,9 @@ class Identity:
         """Join the RPC job, if there is one, even if this process has joined one before."""
         with self._lock:
             if has_rpc_agent() and not _inherited_agent and not _is_loader_worker():
-                from torch.distributed.rpc import api
+                from torch._C._distributed_rpc import _get_current_rpc_agent
 
-                agent = api._get_current_rpc_agent()
+                agent = _get_current_rpc_agent()
                 self.join(getattr(agent, "store", None), from_rpc_agent(agent))
             self._has_agent = has_rpc_agent()
 

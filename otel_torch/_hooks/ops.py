@@ -40,7 +40,9 @@ from otel_torch._tracing.stretch import parent_from
 from otel_torch._tracing.tracer import Tracer, process, this_thread
 
 # No shapes, memory, stacks, flops or modules.
-_CONFIG = _profiler.ProfilerConfig(_profiler.ProfilerState.CPU, *[False] * 5, _profiler._ExperimentalConfig())
+_CONFIG = _profiler.ProfilerConfig(
+    _profiler.ProfilerState.CPU, False, False, False, False, False, _profiler._ExperimentalConfig()
+)
 _LAUNCHED = {_names.TIMING: _names.Timing.LAUNCH_ONLY}
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 import threading
 
@@ -12,6 +13,7 @@ from torch.distributed import rpc
 from torch.distributed.autograd import backward as imported_backward
 from torch.distributed.nn import RemoteModule
 from torch.distributed.nn.api.remote_module import _RemoteModule
+from torch.distributed.nn.jit import instantiator
 from torch.distributed.rpc import remote, rpc_async, rpc_sync
 
 from tests.rpc import workers
@@ -34,11 +36,6 @@ def wait_for_release():
 
 def release():
     released.set()
-
-
-@torch.jit.script
-def scripted(x: torch.Tensor) -> torch.Tensor:
-    return x * 2
 
 
 @rpc.functions.async_execution
@@ -70,6 +67,20 @@ class Doubler(nn.Module):
         return x * 2
 
 
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+class Doubling(nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        pass
+
+
+scripted = doubled
+if workers.HAS_TORCHSCRIPT:
+    scripted, Doubling = torch.jit.script(doubled), torch.jit.interface(Doubling)
+
+
 def proxy(kind, method="plus"):
     return getattr(getattr(remote("w1", Counter, args=(10,)), kind)(), method)(1)
 
@@ -80,13 +91,9 @@ def remote_module():
         return module(ONES), module.forward_async(ONES).wait()
 
 
-@torch.jit.interface
-class Doubling(nn.Module):
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        pass
-
-
 def scripted_module():
+    # Where torch writes its templates to a temporary folder, an earlier job's exit has removed it.
+    os.makedirs(getattr(instantiator, "INSTANTIATED_TEMPLATE_DIR_PATH", "."), exist_ok=True)
     made = _RemoteModule("w1/cpu", Doubler, _module_interface_cls=Doubling)
     return made.forward(ONES)
 
@@ -163,6 +170,8 @@ if __name__ == "__main__":
     workers.join()
     outcomes = {}
     for name, case in CASES.items() if workers.rank() == 0 else ():
+        if "script" in name and not workers.HAS_TORCHSCRIPT:
+            continue
         with otel_torch.span(name) if traced else contextlib.nullcontext():
             outcomes[name] = outcome(case)
     assert traced or "otel_torch" not in sys.modules

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.rpc.workers import CLIENT, HERE, SERVER, below
+from tests.rpc.workers import CLIENT, HAS_TORCHSCRIPT, HERE, SERVER, below
 
 SCRIPT = HERE / "every_call.py"
 MADE = ">Counter(Counter@1)"
@@ -14,7 +14,7 @@ OUTLINES = {
     "partial": ">add(add@1)",
     "nested": ">pass_on(pass_on@1(>add(add@2)))",
     "builtin": ">aten::add, >aten::mul, >to_here",
-    "script": ">scripted, >scripted, >to_here",
+    "script": ">doubled, >doubled, >to_here",
     "sync proxy": f"{MADE}, >Counter.plus(Counter.plus@1)",
     "async proxy": f"{MADE}, >Counter.plus(Counter.plus@1)",
     "remote proxy": f"{MADE}, >Counter.plus(Counter.plus@1), >to_here",
@@ -26,7 +26,6 @@ OUTLINES = {
     "raises async": ">fail!(fail@1!)",
     "raises nested": ">pass_on!(pass_on@1!(>fail!(fail@2!)))",
     "raises remote": ">fail(fail@1!), >to_here!",
-    "raises later": ">fail_later(fail_later@1!)",
     "not sent": ">aten::add!",
     "timeout": ">wait_for_release!(wait_for_release@1), >release(release@1)",
 }
@@ -42,7 +41,7 @@ def untraced(shared_job):
     return shared_job(3, SCRIPT, "nobody")
 
 
-@pytest.mark.parametrize("case", OUTLINES)
+@pytest.mark.parametrize("case", [case for case in OUTLINES if HAS_TORCHSCRIPT or "script" not in case])
 def test_each_kind_of_call_has_its_spans(traced, case):
     assert below(traced.spans, case) == OUTLINES[case]
 
@@ -50,7 +49,7 @@ def test_each_kind_of_call_has_its_spans(traced, case):
 def test_results_and_errors_are_those_of_an_untraced_run(traced, untraced):
     assert traced.results[0] == untraced.results[0]
     assert "no such row" in untraced.results[0]["raises"]
-    assert untraced.results[0]["script a backward"] == "True"
+    assert not HAS_TORCHSCRIPT or untraced.results[0]["script a backward"] == "True"
 
 
 def test_both_ends_describe_the_call(traced):
@@ -79,6 +78,11 @@ def test_a_server_span_has_the_exception(traced):
     (server,) = traced.spans.one("raises").children[0].children
     assert (server.error, server["error.type"]) == ("KeyError: 'no such row'", "KeyError")
     assert 'raise KeyError("no such row")' in server.events[0][1]["exception.stacktrace"]
+
+
+def test_a_failed_future_marks_the_client_only_if_torch_raises_there(traced):
+    raised = "" if traced.results[0]["raises later"] == "ValueError('later')" else "!"
+    assert below(traced.spans, "raises later") == f">fail_later{raised}(fail_later@1!)"
 
 
 def test_torchs_housekeeping_has_no_spans(traced):

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.rpc.workers import EXAMPLES, SERVER, descendants, outline
+from tests.rpc.workers import EXAMPLES, SERVER, descendants, distributed_update, outline
 from tests.support.processes import free_port
 from tests.support.traces import read_directory
 
@@ -51,7 +51,7 @@ def test_the_parameter_servers_trainers_have_steps(jobs):
     assert len(run_example(jobs, "parameter_server.py", "--steps", 4).result) == 2
     spans = only_run(jobs)
     predict = ">ParameterServer.predict(ParameterServer.predict@0(forward))"
-    update = "optimizer(>DistributedOptimizer.step(DistributedOptimizer.step@0))"
+    update = distributed_update(0)
     servers = {span["torch.rank"]: span for span in spans.named("train") if span.span_kind == SERVER}
     ranks = spans.of_kind("rank")
     assert sorted((span["torch.rank"], span["torch.step"]) for span in ranks) == [

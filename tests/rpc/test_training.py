@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.rpc.workers import HERE, SERVER, descendants, outline
+from tests.rpc.workers import HERE, SERVER, descendants, distributed_update, outline
 from tests.support.traces import Spans
 
 
@@ -23,7 +23,7 @@ def server_span(spans, name):
 
 @pytest.mark.parametrize(("run", "data"), [("rpc", ""), ("rpc-loader", "data, ")])
 def test_each_call_lies_in_its_step(runs, run, data):
-    update = "optimizer(>DistributedOptimizer.step(DistributedOptimizer.step@1))"
+    update = distributed_update(1)
     step = f"rank 0({data}ask(>predict(predict@1(forward))), backward, {update}, >log(log@1))"
     assert steps(runs(run)) == dict.fromkeys(range(3), step)
     assert runs(run).named("optimizer")[0]["torch.optimizer.class"] == "DistributedOptimizer"

@@ -5,11 +5,13 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from torch.distributed import rpc
 
 from tests.support.traces import Spans, read_directory
 
 INTERNAL, SERVER, CLIENT = 1, 2, 3
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 HERE = Path(__file__).parent
 EXAMPLES = HERE.parents[1] / "examples"
 
@@ -47,6 +49,15 @@ def run_job(jobs, count, script, *arguments, env=None):
     logs = [worker.stderr for worker in workers]
     assert not [log for log in logs if "otel-torch failed" in log or "hook" in log]
     return Job([w.result for w in workers], read_directory(directory), logs, list(directory.glob("*")))
+
+
+def distributed_update(node):
+    """The outline of a `DistributedOptimizer`'s step. Older versions of torch run it in TorchScript."""
+    from torch.distributed.optim import optimizer
+
+    scripted = hasattr(optimizer, "_script_local_optimizer_step")
+    served = "" if scripted else f"(DistributedOptimizer.step@{node})"
+    return f"optimizer(>DistributedOptimizer.step{served})"
 
 
 def outline(span):

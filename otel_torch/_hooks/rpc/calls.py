@@ -24,10 +24,11 @@ MAX_PATH = 1024
 
 _SYSTEM = "pytorch"
 PROXIES = "torch.distributed.rpc.rref_proxy"
-# What torch calls remotely on the user's behalf, by the name of what the user called.
+# What torch calls remotely on the user's behalf, by the name of what the user called. None is housekeeping.
 _ON_BEHALF = {
     "_create_module": "RemoteModule.__init__",
     "_create_module_with_interface": "RemoteModule.__init__",
+    "_instantiate_template": None,
     "_param_rrefs": "RemoteModule.remote_parameters",
     "_remote_forward": "RemoteModule.forward",
     "_new_local_optimizer": "DistributedOptimizer.__init__",
@@ -90,7 +91,7 @@ def method_of(target: Any, args: Sequence[Any], on_caller: bool) -> str | None:
     elif module.startswith("torch.distributed.rpc."):
         return None
     elif module.startswith(("torch.", "_remote_module")):
-        name = _ON_BEHALF.get(name, name)
+        return _ON_BEHALF.get(name, clean_text(name, MAX_NAME))
     return clean_text(name, MAX_NAME)
 
 

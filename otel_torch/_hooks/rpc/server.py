@@ -112,7 +112,7 @@ def _begin(request: Any, received: wire.Received | None) -> _ServerSpan | None:
                 return None
             received = wire.Received(Call("rpc", method, _UNKNOWN, this_worker()), None, Context())
         tracer = active()
-        return tracer and _ServerSpan(tracer, received)
+        return _ServerSpan(tracer, received) if tracer else None
     except Exception:
         report_fault("tracing an RPC's handler")
         return None
