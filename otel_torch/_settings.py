@@ -40,6 +40,8 @@ class Settings:
     stall_timeout: float = 120.0
     print_summary: bool = True
     log_level: int | None = None
+    # Where files go if no directory is named. Fixed now, because the script may change directory later.
+    default_directory: Path = dataclasses.field(default_factory=lambda: Path("traces").absolute())
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from otel_torch._cli.flags import add_setting_flags, flag_variables
 from otel_torch._cli.main import main
 from otel_torch._cli.run import run_traced
 from otel_torch._cluster.agreement import new_attempt_id
+from otel_torch._settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    directory = Path(arguments.directory or "traces").absolute()
+    directory = Path(arguments.directory or Settings().default_directory)
     run_id = f"demo-{new_attempt_id()}"
     variables = {
         **flag_variables(arguments),

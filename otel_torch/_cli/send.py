@@ -11,11 +11,11 @@ from pathlib import Path
 
 from otel_torch._analysis.files import CutShort, SourceError, find_files
 from otel_torch._cli.flags import add_setting_flags, flag_variables
+from otel_torch._cli.send_sources import Saved, from_spool_file, from_trace_file, is_spool
 from otel_torch._export.client import Client, Setback
 from otel_torch._export.disk import SPOOL_FOLDER
 from otel_torch._export.endpoint import resolve_endpoint, standard_endpoint
 from otel_torch._export.ledger import DELIVERED, Dropped
-from otel_torch._export.saved import Saved, from_spool_file, from_trace_file, is_spool
 from otel_torch._settings import settings_from
 
 # How long one request is retried. A backend that has never answered is more likely a mistyped address.

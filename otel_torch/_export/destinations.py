@@ -5,13 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from importlib.metadata import entry_points
-from pathlib import Path
 
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SpanExporter
 
-from otel_torch._export.disk import DEFAULT_DIRECTORY
 from otel_torch._export.endpoint import GRPC, HTTP, resolve_endpoint, standard_endpoint
 from otel_torch._export.exporter import ExporterSink
 from otel_torch._export.files import FileSink
@@ -36,7 +34,7 @@ class Destinations:
             raise TypeError(f"tracer_provider accepts an opentelemetry.sdk.trace.TracerProvider, not {given}")
         self.chosen: list[tuple[Sink, Ledger]] = []
         self._settings = settings
-        self.directory = settings.directory or Path(DEFAULT_DIRECTORY).absolute()
+        self.directory = settings.directory or settings.default_directory
         self._limits = Limits.from_environment()
         self._sampler = sampler_from_environment()
         self._provisional = False

@@ -20,7 +20,6 @@ from otel_torch._faults import warn_once
 from otel_torch._finished import Source
 from otel_torch._pacing import Pacer
 
-DEFAULT_DIRECTORY = "traces"
 SPOOL_FOLDER = "spool"
 
 _OURS = re.compile(

@@ -43,7 +43,7 @@ class TraceSampler:
         kept = []
         for batch in batches:
             name = batch.spans[-1].site.name if batch.step is None else Kind.STEP
-            if self.keeps(batch.trace_id, None, name):
+            if self.keeps(batch.trace_id, batch.parent_sampled, name):
                 kept.append(batch)
             pacer.breathe()
         return kept

@@ -76,6 +76,8 @@ class Releaser:
         batch = Batch(
             source, trace_id, records, assembly.wall_offset, attributes, trace.number, wanted, precious
         )
+        if trace.above is not None:
+            batch.parent_sampled = sampled
         self._show(batch)
 
         if not wanted and (over or trace.above):

@@ -4,13 +4,15 @@ import itertools
 import random
 import time
 
+from opentelemetry import propagate
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import SpanLimits, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from opentelemetry.sdk.trace.sampling import Decision, ParentBased, Sampler, SamplingResult
+from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, Decision, ParentBased, Sampler, SamplingResult
 from opentelemetry.trace import StatusCode
 
+import otel_torch
 from otel_torch._finished import Event, Link, Stream
 from tests.export.batches import counts, source, step, steps, within
 from tests.support.traces import from_sdk, read_directory
@@ -122,3 +124,16 @@ def test_a_processor_that_raises_costs_at_most_its_span(deliver):
     delivery.flush(within())
     # Newer SDKs catch the exception themselves.
     assert counts(delivery.stats(), "provider")["delivered"] == len(spans()) >= 8
+
+
+def test_a_parent_based_sampler_follows_a_remote_parent():
+    exporter, provider = InMemorySpanExporter(), TracerProvider(sampler=ParentBased(ALWAYS_OFF))
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    otel_torch.configure(tracer_provider=provider, print_summary=False)
+    remote = propagate.extract({"traceparent": f"00-{'a' * 32}-{'b' * 16}-01"})
+    with provider.get_tracer("application").start_as_current_span("request", remote), otel_torch.span("ours"):
+        pass
+    with otel_torch.span("root"):
+        pass
+    assert otel_torch.shutdown(60)
+    assert from_sdk(exporter.get_finished_spans()).trees() == ["request(ours)"]

@@ -3,6 +3,7 @@ import logging
 import pytest
 
 import otel_torch
+from tests.support.otlp_server import OtlpServer
 from tests.support.traces import read_directory
 
 
@@ -140,3 +141,30 @@ def test_log_level_adds_one_handler_with_the_rank(tmp_path, capsys):
     otel_torch.configure(directory=tmp_path, print_summary=False)
     assert capsys.readouterr().err.count("[rank 0] INFO hello") == 1
     assert not logging.getLogger("otel_torch").handlers
+
+
+def test_child_started_after_a_change_of_directory_writes_beside_its_parent(jobs):
+    script = """
+        import multiprocessing, os, otel_torch
+        otel_torch.configure()
+        os.mkdir("elsewhere"), os.chdir("elsewhere")
+        child = multiprocessing.get_context("fork").Process(target=otel_torch.traced("child")(lambda: None))
+        child.start(), child.join()
+    """
+    jobs.run(script)
+    assert read_directory(jobs.directory / "traces").trees() == ["child"]
+
+
+def test_spans_are_delivered_though_protobuf_is_broken(jobs):
+    script = """
+        import sys
+        sys.modules["google.protobuf"] = None
+        import otel_torch
+        otel_torch.configure(directory="traces", endpoint=sys.argv[1])
+        with otel_torch.span("work"):
+            pass
+        assert otel_torch.flush(60)
+    """
+    with OtlpServer("http/protobuf") as server:
+        jobs.run(script, server.endpoint, fresh=True)
+        assert server.spans().trees() == read_directory(jobs.directory / "traces").trees() == ["work"]
