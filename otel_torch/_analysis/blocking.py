@@ -33,7 +33,7 @@ def blocked_intervals(
     for span, phase in placed:
         if own_stream is not None and span.attributes.get(_names.DEVICE_STREAM, own_stream) != own_stream:
             if not _is_point_to_point(span):
-                beside.setdefault(_group(span), []).append(span)
+                beside.setdefault((_group(span), span.name), []).append(span)
                 continue
         elif _reduces_in(Phase.BACKWARD, span, phase) and _group(span) not in in_forward:
             buckets.setdefault(phase, []).append(span)
@@ -66,7 +66,7 @@ def _after_last_bucket(backward: Span, buckets: list[Span], marks: list[int]) ->
 
 
 def _leads_given_up(calls: list[Span], transfers: Mapping[Span, int]) -> Iterator[Interval]:
-    """One group's calls on streams of their own, where nothing shows whether compute went on meanwhile.
+    """Like calls on a stream of their own, where nothing shows whether compute went on meanwhile.
 
     A call outlasts its transfer by the rank's lead over the last to arrive. A rank can keep a lead through
     many calls without ever blocking, so only the lead that it loses counts as waiting.

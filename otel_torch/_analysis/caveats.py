@@ -75,8 +75,8 @@ def _side_streams(attempt: Attempt) -> Iterator[str]:
         rank, share = max(attempt.last_arrivals.items(), key=lambda item: item[1])
         is_habit = share >= max(0.5, 1.5 / len(attempt.machines))
         yield (
-            "Collectives ran on streams of their own, so waiting and unhidden communication are lower "
-            "bounds, and so is the cost of a rank that is slow all through forward or backward."
+            "Collectives ran on streams of their own, so waiting and unhidden communication are "
+            "estimates. For a rank that is slow in forward or backward, the cost is a lower bound."
         ) + (f" Rank {rank} came last to {share:.0%} of its collectives." if is_habit else "")
 
 

@@ -27,13 +27,17 @@ def test_steady_delay_with_collectives_on_streams(simulated, style, phase):
 
 
 @pytest.mark.parametrize("style", ["ddp_on_streams", "fsdp_on_streams"])
-def test_slow_device_among_streams_costs_at_least_what_is_said(simulated, style):
-    report = simulated(
-        Job(ranks=4, style=style, delays=[Delay("forward", 15, [1]), Delay("backward", 28, [1])])
-    )
-    assert {(kind, *ranks) for kind, ranks, _ in found(report)} == {("straggler", 1)}
-    assert sum(finding["cost_ms_per_step"] for finding in report["findings"]) <= 43 * 1.05
-    assert "Rank 1 came last" in note(report, "lower bounds")
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_slow_device_among_streams_costs_at_least_what_is_said(simulated, style, phase):
+    report = simulated(Job(ranks=4, style=style, delays=[Delay(phase, 30, [1])]))
+    assert found(report) == [("straggler", [1], phase)]
+    assert report["findings"][0]["cost_ms_per_step"] <= 30 * 1.05
+    assert note(report, "lower bound")
+
+
+def test_rank_that_comes_last_to_collectives_on_streams_is_named(simulated):
+    report = simulated(Job(style="ddp_on_streams", delays=[Delay("backward", 30, [1])]))
+    assert "Rank 1 came last" in note(report, "lower bound")
 
 
 def test_lead_that_prefetching_hides_is_counted_once(simulated):
