@@ -5,12 +5,12 @@ PYTEST_FLAGS ?=
 PYTEST = -m pytest -n 2 --dist loadgroup $(PYTEST_FLAGS)
 
 # What every supported set of versions must pass.
-CORE := not backend and not frameworks and not gpu
+CORE := not backend and not frameworks and not install and not gpu
 PYTHON_oldest := 3.10
 PYTHON_newest := 3.13
 PYTHON_peers := 3.11
 
-.PHONY: demo test backends test-backends test-frameworks test-versions test-oldest test-newest test-gpu lint benchmarks lock
+.PHONY: demo test backends test-backends test-frameworks test-install test-versions test-oldest test-newest test-gpu lint benchmarks lock
 
 demo: .venv/.package
 	.venv/bin/otel-torch demo
@@ -26,6 +26,9 @@ test-backends: backends
 
 test-frameworks: .venv/.dev
 	.venv/bin/python $(PYTEST) -m frameworks
+
+test-install: .venv/.dev
+	.venv/bin/python $(PYTEST) -m install
 
 test-gpu: .venv/.dev
 	.venv/bin/python -m pytest $(PYTEST_FLAGS) -m gpu

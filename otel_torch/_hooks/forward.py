@@ -19,6 +19,7 @@ from otel_torch._compiling import never_compile
 from otel_torch._faults import report_fault
 from otel_torch._finished import Site
 from otel_torch._hooks.batches import note_batch
+from otel_torch._hooks.calls import spanning
 from otel_torch._hooks.eager import in_backward, is_tracing
 from otel_torch._hooks.patches import Patches
 from otel_torch._hooks.wrappers import class_name, unwrap
@@ -46,6 +47,21 @@ def install(patches: Patches, settings: HookSettings) -> None:
     patches.on_undo(tell_dynamo)
     patches.wrap(nn.Module, "__call__", wrap)
     tell_dynamo()
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        patches.when_imported(f"{package}.strategies.strategy", lambda m: _wrap_strategy(m.Strategy, patches))
+
+
+def _wrap_strategy(strategy: type, patches: Patches) -> None:
+    """Lightning compiles a module's step methods and calls those, so that no module call is left to see."""
+
+    def span_for(args: tuple[Any, ...], _: object) -> PhaseSpan | None:
+        module = args[0].lightning_module
+        if this_thread.nested or args[0].model is not module or not getattr(module, "_compiler_ctx", None):
+            return None
+        return _begin(module, args[1:])
+
+    for name in ("training_step", "validation_step", "test_step", "predict_step"):
+        patches.wrap(strategy, name, spanning(patches, span_for))
 
 
 def tell_dynamo() -> None:
@@ -74,7 +90,11 @@ def _begin(module: nn.Module, inputs: object) -> PhaseSpan | None:
         loop = current_loop()
         if loop is None:
             return None
-        site = _site(type(unwrap(module)))
+        inner = unwrap(module)
+        # Under Lightning's manual optimization the call holds the whole step. Its children are the phases.
+        if inner.__dict__.get("_automatic_optimization") is False and torch.is_grad_enabled():
+            return None
+        site = _site(type(inner))
         is_model = site.name == Phase.FORWARD
         with_gradients = torch.is_grad_enabled()
         trains = is_model and with_gradients and module.training

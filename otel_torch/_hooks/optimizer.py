@@ -133,9 +133,9 @@ def _end(span: PhaseSpan, error: BaseException | None) -> None:
 
 def _in_gradient_hook(site: Site) -> Block | None:
     tracer = process.tracer
-    if tracer is None or tracer.backward is None:
+    if tracer is None or (loop := tracer.backward_loop) is None:
         return None
-    tracer.updated_in_backward = True
+    loop.updated_inside = True
     return Block(tracer, site)
 
 

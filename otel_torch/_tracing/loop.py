@@ -43,6 +43,9 @@ class Loop:
         # The update in progress, and the optimizers whose first call only created their state.
         self.update_span: Block | None = None
         self.initialised: set[int] = set()
+        # An optimizer has run outside every phase; one has run inside the phase in progress.
+        self.updates_in_the_open = False
+        self.updated_inside = False
 
         # The optimizers that have updated in the open step, and in the one before.
         self._updated: set[int] = set()

@@ -18,7 +18,7 @@ from otel_torch._finished import Site
 from otel_torch._names import Kind, Phase
 from otel_torch._tracing.context import SPAN_KEY, get_context
 from otel_torch._tracing.loop import Loop
-from otel_torch._tracing.records import Instant, Parent
+from otel_torch._tracing.records import Instant, Parent, Record
 from otel_torch._tracing.spans import Block, find_parent
 from otel_torch._tracing.tracer import Tracer, process, record_failure, this_thread
 
@@ -49,6 +49,8 @@ class PhaseSpan(Block):
                 record_failure(record, error)
             if self.on_exit is not None:
                 self.on_exit(self, error)
+            if loop.updated_inside and not loop.depth:
+                _count_as_update(loop, record)
             if error is not None and loop.pending is not None:
                 loop.pending.failed = record.status is StatusCode.ERROR
             mark = record.start_mark and self.tracer.clock.mark_end(record.start_mark)
@@ -112,12 +114,16 @@ def begin_backward(loop: Loop) -> PhaseSpan:
     span = _begin(loop, BACKWARD, loop.backward if owner is None else owner.lend)
     span.on_exit = _end_backward
     this_thread.nested = True
-    tracer.backward = span.record
+    tracer.backward, tracer.backward_loop = span.record, loop
     return span
 
 
 def begin_update(loop: Loop, site: Site, optimizer: int) -> PhaseSpan:
     this_thread.uses_device = True
+    if not loop.depth:
+        loop.updates_in_the_open = True
+    elif not loop.updates_in_the_open:
+        loop.updated_inside = True  # a module whose call is the whole step, and not an inner loop's optimizer
     return _begin(loop, site, lambda at: loop.update(at, optimizer))
 
 
@@ -148,13 +154,15 @@ def _end_fetch(span: PhaseSpan, error: BaseException | None) -> None:
 
 
 def _end_backward(span: PhaseSpan, error: BaseException | None) -> None:
-    tracer, loop = span.tracer, span.loop
-    tracer.backward = None
-    if tracer.updated_in_backward and not loop.depth and not loop.by_hand:
-        # Each parameter has an optimizer of its own, in a gradient hook. Together they are one update.
-        tracer.updated_in_backward = False
-        with tracer.lock:
-            loop.update((span.record.start, span.record.start_mark), id(BACKWARD))
+    span.tracer.backward = span.tracer.backward_loop = None
+
+
+def _count_as_update(loop: Loop, phase: Record) -> None:
+    """However many optimizers ran inside a phase, as in gradient hooks, together they are one update."""
+    loop.updated_inside = False
+    if not loop.by_hand:
+        with loop.tracer.lock:
+            loop.update((phase.start, phase.start_mark), id(loop))
 
 
 def _reads_ahead(loop: Loop) -> bool:

@@ -90,7 +90,7 @@ class Tracer:
         self.setup: SetupTrace | None = None
         # The backward in progress: the parent of spans on autograd's threads, which have no context.
         self.backward: Record | None = None
-        self.updated_in_backward = False
+        self.backward_loop: Loop | None = None
         # For a stall's report.
         self.last_collective: Record | None = None
 

@@ -135,6 +135,18 @@ def test_optimizers_in_gradient_hooks(instrumented):
     assert instrumented().trees() == ["step(rank 0(data, forward, backward(optimizer, optimizer)))"] * 2
 
 
+def test_module_whose_call_is_the_whole_step(instrumented):
+    learner = Learner()
+
+    class Trainer(nn.Module):
+        def forward(self, batch):
+            learner.learn(batch)
+
+    for batch in loader(3):
+        Trainer()(batch)
+    assert instrumented().trees() == ["step(rank 0(data, forward(backward, optimizer)))"] * 3
+
+
 def test_hooks_added_after_everything_exists(exported):
     learner, batches = Learner(torch.optim.Adagrad), iter(loader(2))
     torch.optim.lr_scheduler.StepLR(learner.optimizer, 1)
