@@ -67,6 +67,11 @@ def test_collectives_lie_in_their_phases(trained, workload, rank, tree):
     assert last_step(spans, rank).tree() == f"rank {rank}({tree})"
 
 
+def test_ddps_all_reduces_end_within_backward(trained):
+    spans, _ = trained("ddp")
+    assert all(span.end <= span.parent.end for span in spans.named("all_reduce"))
+
+
 @pytest.mark.parametrize("workload", FSDP2)
 def test_fsdp2_collectives_name_the_layer_that_they_serve(trained, workload):
     spans, _ = trained(workload)

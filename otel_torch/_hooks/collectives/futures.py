@@ -15,6 +15,7 @@ import os
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ from torch.distributed import ProcessGroup
 
 from otel_torch._faults import report_fault
 from otel_torch._hooks.collectives.calls import Call
+from otel_torch._tracing.context import SPAN_KEY, get_context
+from otel_torch._tracing.phases import PhaseSpan
 
 # Only a callback that has already been set off is waited for, and all it needs is the GIL.
 _PATIENCE_S = 2.0
@@ -55,6 +58,8 @@ class Relays:
             callback = _Callback(call, future, self._pending)
             relay = self._pending[id(callback)] = _relay_of([future])
             relay.add_done_callback(callback)
+            if call.record.parent is call.tracer.backward:
+                _end_with_backward_if_done(callback)
 
     def let_go(self) -> None:
         for relay in list(self._pending.values()):
@@ -81,7 +86,7 @@ class Relays:
 
 
 class _Callback:
-    __slots__ = ("call", "future", "pending")
+    __slots__ = ("__weakref__", "call", "future", "pending")
 
     def __init__(self, call: Call, future: Any, pending: dict[int, Any]) -> None:
         self.call = call
@@ -102,6 +107,29 @@ class _Callback:
     def __del__(self) -> None:
         # Dropping the callback takes the GIL once more, so only now is its thread done with Python.
         self.pending.pop(id(self), None)
+
+
+class _AtEndOfBackward:
+    """DDP's reducer wakes before any callback has run, and on a busy machine may leave ours far behind."""
+
+    def __init__(self, then: Callable[[PhaseSpan, BaseException | None], None]) -> None:
+        # Weak, because a future holds its tensors.
+        self.callbacks: list[weakref.ref[_Callback]] = []
+        self._then = then
+
+    def __call__(self, span: PhaseSpan, error: BaseException | None) -> None:
+        self._then(span, error)
+        for reference in self.callbacks:
+            if (callback := reference()) and callback.future.done():
+                _end(callback.call, callback.future)
+
+
+def _end_with_backward_if_done(callback: _Callback) -> None:
+    span = get_context().get(SPAN_KEY)
+    if type(span) is PhaseSpan and span.on_exit is not None:
+        if not isinstance(span.on_exit, _AtEndOfBackward):
+            span.on_exit = _AtEndOfBackward(span.on_exit)
+        span.on_exit.callbacks.append(weakref.ref(callback))
 
 
 def _end(call: Call, future: Any) -> None:
