@@ -2,7 +2,7 @@
 
     python benchmarks/rpc.py [--quick] [calls] [operators]
 
-Traced and untraced rounds alternate, and the median round counts. "CPU" is that of every thread in both
+Traced and untraced rounds alternate, and the best of each counts. "CPU" is that of every thread in both
 workers, up to a flush to files, so it includes the export and depends less on the machine's load than "wall".
 """
 
@@ -53,8 +53,7 @@ def with_futures(calls):
 
 
 def compare(label, plain, traced):
-    before = statistics.median(plain)
-    added = statistics.median(after - untraced for untraced, after in zip(plain, traced, strict=True))
+    before, added = min(plain), min(traced) - min(plain)
     print(f"{label:<28}{before * 1e6:9.1f} us  {added * 1e6:+8.1f} us  {added / before:+7.1%}")
 
 
@@ -89,7 +88,7 @@ def rpc_calls(directory, quick):
         listener.bind(("127.0.0.1", 0))
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(listener.getsockname()[1]))
     os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
-    mp.start_processes(worker, (directory, *((2, 100) if quick else (7, 1000))), 2, start_method="fork")
+    mp.start_processes(worker, (directory, *((2, 100) if quick else (9, 500))), 2, start_method="fork")
 
 
 def operators(directory, quick):

@@ -12,10 +12,11 @@ from opentelemetry.trace import SpanKind
 
 from otel_torch import _names
 from otel_torch._caching import cached
+from otel_torch._faults import report_fault
 from otel_torch._finished import Site
 from otel_torch._tracing.attributes import MAX_NAME, clean_text
 from otel_torch._tracing.records import Record
-from otel_torch._tracing.tracer import record_failure
+from otel_torch._tracing.tracer import Tracer, record_failure
 
 # In a handler's context: the attributes that all its spans carry.
 CHAIN_KEY = create_key("otel_torch.rpc")
@@ -95,15 +96,19 @@ def method_of(target: Any, args: Sequence[Any], on_caller: bool) -> str | None:
     return clean_text(name, MAX_NAME)
 
 
-def note_outcome(record: Record, future: Any) -> None:
-    """Wait for the future, and mark the record if it failed. Its owner is left to raise the error."""
+def end_with(tracer: Tracer, record: Record, future: Any) -> None:
+    """Wait for the future and end the record as it did. Its owner is left to raise any error."""
     try:
-        future.wait()
-    except Exception as error:
-        # It may be the very object that the application will catch, so our frame must not stay on it.
-        error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
-        if not record.finished:
-            record_failure(record, error)
+        try:
+            future.wait()
+        except Exception as error:
+            # It may be the very object that the application will catch, so our frame must not stay on it.
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            if not record.finished:
+                record_failure(record, error)
+        tracer.finish(record)
+    except Exception:
+        report_fault("ending an RPC")
 
 
 def _class_of(rref: Any) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import monotonic_ns
 from typing import Any
 
@@ -25,8 +26,8 @@ from otel_torch._hooks.rpc.calls import (
     CHAIN_KEY,
     PROXIES,
     Call,
+    end_with,
     method_of,
-    note_outcome,
     site_of,
     this_worker,
 )
@@ -71,19 +72,13 @@ class _ClientSpan:
         try:
             if self.mode == "rpc_sync":
                 # The caller is about to wait anyway, and a callback would cost another thread's turn.
-                self.end_with(sent)
+                end_with(self.tracer, self.record, sent)
             else:
-                add_done_callback(sent._get_future() if self.mode == "rpc_remote" else sent, self.end_with)
+                future = sent._get_future() if self.mode == "rpc_remote" else sent
+                add_done_callback(future, partial(end_with, self.tracer, self.record))
         except Exception:
             self.tracer.finish(self.record)
             report_fault("following an RPC")
-
-    def end_with(self, future: Any) -> None:
-        try:
-            note_outcome(self.record, future)
-            self.tracer.finish(self.record)
-        except Exception:
-            report_fault("ending an RPC")
 
     @never_compile
     def end(self, error: BaseException | None) -> None:

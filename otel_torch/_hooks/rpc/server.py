@@ -7,6 +7,7 @@ each time, so that is where we put a handler of ours in the place of the request
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from time import monotonic_ns
 from typing import Any
 
@@ -20,7 +21,7 @@ from otel_torch._faults import report_fault
 from otel_torch._finished import Event, Site, Value
 from otel_torch._hooks.patches import Patches
 from otel_torch._hooks.rpc import wire
-from otel_torch._hooks.rpc.calls import CHAIN_KEY, Call, method_of, note_outcome, site_of, this_worker
+from otel_torch._hooks.rpc.calls import CHAIN_KEY, Call, end_with, method_of, site_of, this_worker
 from otel_torch._tracing.attributes import MAX_TEXT, clean_text
 from otel_torch._tracing.handlers import Visit
 from otel_torch._tracing.records import Record, Trace
@@ -51,13 +52,6 @@ class _ServerSpan(Block):
         self.leave()
         self._visit.end()
 
-    def end_with(self, future: Any) -> None:
-        try:
-            note_outcome(self.record, future)
-            self.tracer.finish(self.record)
-        except Exception:
-            report_fault("ending an RPC's handler")
-
 
 def install(patches: Patches, rpc: Any) -> None:
     internal = rpc.internal
@@ -82,7 +76,7 @@ def install(patches: Patches, rpc: Any) -> None:
             if type(result) is remote_exception:
                 _record_remote(span.record, *result)
             elif hasattr(request.func, "_wrapped_async_rpc_function") and isinstance(result, torch._C.Future):
-                add_done_callback(result, span.end_with)
+                add_done_callback(result, partial(end_with, span.tracer, span.record))
                 return
             span.tracer.finish(span.record)
         except Exception:
