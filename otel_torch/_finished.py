@@ -103,9 +103,7 @@ class Batch:
     step: int | None = None
     sampled: bool = True  # False only in batches shown to the summary and metrics but not exported
     precious: bool = False  # set-up, a slow or failed step, a stall: the last to go when room runs out
-    parent_sampled: bool | None = (
-        None  # the decision of the application's or a remote parent, if any
-    )
+    parent_sampled: bool | None = None  # the decision of the application's or a remote parent, if any
 
 
 def all_attributes(span: SpanData, batch: Batch) -> dict[str, Value]:

@@ -61,6 +61,19 @@ class Timing:
     LAUNCH_ONLY: Final = "launch_only"
 
 
+class Fallback:
+    """Values of `torch.clock_fallback`."""
+
+    CAPTURE: Final = "graph_capture"
+    ERROR: Final = "device_error"
+    NOT_IN_USE: Final = "device_not_in_use"
+    POOL_EXHAUSTED: Final = "event_pool_exhausted"
+    SHUTDOWN: Final = "shutdown"
+    SHUTDOWN: Final = "shutdown"
+    STALLED: Final = "device_stalled"
+    UNSUPPORTED: Final = "unsupported_accelerator"
+
+
 # On every span.
 RANK: Final = "torch.rank"
 NODE_ID: Final = "torch.node.id"

@@ -15,17 +15,18 @@ from typing import TYPE_CHECKING, Any
 
 from otel_torch import _names
 from otel_torch._clocks import marks
-from otel_torch._clocks.marks import Fallback, Mark
+from otel_torch._clocks.marks import Mark
 from otel_torch._clocks.timeline import NS_PER_DRIFTED_NS
 from otel_torch._faults import report_fault, warn_once
 from otel_torch._finished import SpanData
+from otel_torch._names import Fallback
 
 if TYPE_CHECKING:
     import torch
 
     from otel_torch._clocks.gpu import Gpu
 
-__all__ = ["DeviceClock", "Fallback", "Mark", "Timed"]
+__all__ = ["DeviceClock", "Mark", "Timed"]
 
 # Those that tell whether they are in use without being started by the question.
 _OTHER_ACCELERATORS = ("xpu", "mtia", "npu", "hpu")

@@ -7,23 +7,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Final
 
 from otel_torch._finished import Stream
+from otel_torch._names import Fallback
 
 if TYPE_CHECKING:
     import torch
 
     from otel_torch._clocks.gpu import Gpu
-
-
-class Fallback:
-    """Values of `torch.clock_fallback`."""
-
-    CAPTURE: Final = "graph_capture"
-    ERROR: Final = "device_error"
-    NOT_IN_USE: Final = "device_not_in_use"
-    POOL_EXHAUSTED: Final = "event_pool_exhausted"
-    SHUTDOWN: Final = "shutdown"
-    STALLED: Final = "device_stalled"
-    UNSUPPORTED: Final = "unsupported_accelerator"
 
 
 @dataclass(eq=False, slots=True)

@@ -7,9 +7,9 @@ import socket
 import sys
 from pathlib import Path
 
+from otel_torch._attributes import clean_attributes
 from otel_torch._finished import Attributes, Value
 from otel_torch._settings import Settings
-from otel_torch._tracing.attributes import clean_attributes
 
 
 def describe_process(settings: Settings, instance: str, rank: int, identity: Attributes) -> dict[str, Value]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import threading
 
 from otel_torch import _names
+from otel_torch._attributes import clean_text
 from otel_torch._finished import Site
 from otel_torch._names import Kind
-from otel_torch._tracing.attributes import clean_text
 from otel_torch._tracing.context import SPAN_KEY, get_context
 from otel_torch._tracing.phases import automatic_tracer
 from otel_torch._tracing.spans import HostSpan, find_parent

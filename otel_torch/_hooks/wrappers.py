@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import nn
 
+from otel_torch._attributes import MAX_NAME, clean_text
 from otel_torch._caching import cached
-from otel_torch._tracing.attributes import MAX_NAME, clean_text
 
 # By name, so that none has to be imported: each wrapper's class, and the child that it wraps.
 _WRAPPERS = {

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from otel_torch._export.delivery import Delivery
 from otel_torch._faults import report_fault
+from otel_torch._names import Fallback
 from otel_torch._pacing import Pacer
 from otel_torch._pipeline.assembler import Assembler
 from otel_torch._pipeline.release import Observer, Releaser
@@ -114,7 +115,7 @@ class Pipeline:
         if behind and time.monotonic() < request.deadline:
             return False
         if request.stop:
-            self._assembler.give_up("shutdown")
+            self._assembler.give_up(Fallback.SHUTDOWN)
             self._tick(flushing=True)
         request.outcome.append(request.stop or not behind)
         self._requests.remove(request)

@@ -8,13 +8,14 @@ import traceback
 from operator import attrgetter
 from time import monotonic_ns
 
+from opentelemetry.trace import SpanKind
+
 from otel_torch import _names
-from otel_torch._clocks.device import Fallback
+from otel_torch._attributes import MAX_COUNT, clean_text
 from otel_torch._cluster.placement import default_group
 from otel_torch._faults import logger
 from otel_torch._finished import Site, Value
-from otel_torch._names import Kept, Kind
-from otel_torch._tracing.attributes import MAX_COUNT, clean_text
+from otel_torch._names import Fallback, Kept, Kind
 from otel_torch._tracing.loop import Loop
 from otel_torch._tracing.records import Record
 from otel_torch._tracing.tracer import Tracer, process
@@ -48,7 +49,8 @@ class StallWatch:
         if now - since < timeout * 2**self._reports:
             return False
         loop = self._stuck_loop()
-        if loop is None and not awaited:
+        # Outside a step, a caller may well wait for hours, as for the trainers that it has started.
+        if loop is None and all(record.site.span_kind is SpanKind.CLIENT for record in awaited):
             return False
         self._report(loop, opened, awaited[-1] if awaited else None, now)
         self._reports += 1

@@ -33,10 +33,11 @@ class Tops:
         self._launcher = _launcher_link()
 
         settings = tracer.settings
-        self._group, place = divmod(source.rank, settings.ranks_per_trace)
-        self._groups = -(-source.world_size // settings.ranks_per_trace)
+        position, peers = tracer.identity.peers
+        self._group, place = divmod(position, settings.ranks_per_trace)
+        self._groups = -(-peers // settings.ranks_per_trace)
         self.sends_root = place == 0
-        self.ranks_in_trace = min(source.world_size, settings.ranks_per_trace)
+        self.ranks_in_trace = min(peers, settings.ranks_per_trace)
 
         name = f"rank {source.rank}" if source.world_size <= _MAX_NAMED_RANKS else "rank"
         sampling = {_names.SAMPLE_EVERY: settings.sample_every} if settings.sample_every > 1 else {}

@@ -14,9 +14,9 @@ from typing import Any, TypeVar, overload
 from opentelemetry.context import Context
 
 from otel_torch import _compiling
+from otel_torch._attributes import clean_attributes
 from otel_torch._compiling import never_compile, transparent
 from otel_torch._tracing import spans, tracer
-from otel_torch._tracing.attributes import clean_attributes
 from otel_torch._tracing.context import attach, detach, get_context
 
 _F = TypeVar("_F", bound=Callable[..., Any])

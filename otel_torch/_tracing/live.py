@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from opentelemetry.trace import INVALID_SPAN_CONTEXT, Span, SpanContext, Status, StatusCode
 
-from otel_torch._compiling import never_compile
-from otel_torch._faults import report_fault
-from otel_torch._finished import Event, Link
-from otel_torch._tracing.attributes import (
+from otel_torch._attributes import (
     MAX_COUNT,
     MAX_NAME,
     clean_attributes,
     clean_text,
     describe_exception,
 )
+from otel_torch._compiling import never_compile
+from otel_torch._faults import report_fault
+from otel_torch._finished import Event, Link
 
 if TYPE_CHECKING:
     from otel_torch._tracing.records import Record

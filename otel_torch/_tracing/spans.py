@@ -14,13 +14,13 @@ from opentelemetry.context import Context
 from opentelemetry.trace import INVALID_SPAN, Span
 
 from otel_torch import _compiling, _names
+from otel_torch._attributes import MAX_NAME, clean_attributes, clean_text
 from otel_torch._caching import cached
 from otel_torch._clocks.device import Mark
 from otel_torch._clocks.memory import PeakWatch, watch_peak
 from otel_torch._compiling import never_compile
 from otel_torch._faults import report_fault, warn_once
 from otel_torch._finished import Site
-from otel_torch._tracing.attributes import MAX_NAME, clean_attributes, clean_text
 from otel_torch._tracing.context import SPAN_KEY, attach, detach, get_context
 from otel_torch._tracing.live import LiveSpan
 from otel_torch._tracing.records import Parent, Record

@@ -18,11 +18,11 @@ from typing import TYPE_CHECKING, Any
 from opentelemetry.trace import SpanContext, StatusCode, TraceFlags
 
 from otel_torch import _names
+from otel_torch._attributes import describe_exception
 from otel_torch._clocks.device import DeviceClock, Mark
 from otel_torch._clocks.wall import WallClock
 from otel_torch._finished import Event, Site
 from otel_torch._tracing import ids
-from otel_torch._tracing.attributes import describe_exception
 from otel_torch._tracing.numbering import StepNumbers
 from otel_torch._tracing.records import Instant, Parent, Record, Trace
 
@@ -179,7 +179,7 @@ class Tracer:
             if trace.above:
                 trace_id = trace.above.trace_id
             elif trace.key:
-                group = self.identity.source().rank // self.settings.ranks_per_trace
+                group = self.identity.peers[0] // self.settings.ranks_per_trace
                 trace_id = ids.shared_trace_id(self.identity.seed, trace.key, group)
             else:
                 trace_id = ids.random_trace_id()

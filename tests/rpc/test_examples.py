@@ -61,3 +61,4 @@ def test_the_parameter_servers_trainers_have_steps(jobs):
         server = servers[span["torch.rank"]]
         assert outline(span) == f"{span.name}(data, {predict}, loss, backward, {update})"
         assert span.links == [(server.trace_id, server.span_id)]
+        assert span.parent.children == [span]

@@ -91,8 +91,28 @@ def test_trainers_in_a_process_group_share_steps_beside_a_server(jobs, first):
     ranks = job.spans.of_kind("rank")
     assert identities(ranks) == identities(job.spans.named("loaded")) == [(1, 1, 3), (2, 2, 3)]
     assert identities(job.spans.named("served")) == [(0, 0, 3)] * 2
-    assert len({span.trace_id for span in ranks}) == 1
+    assert job.spans.one("step").children == ranks
     assert len(job.runs) == len({span.resource["torch.run.attempt"] for span in job.spans}) == 1
+
+
+def test_waiting_for_a_long_call_is_a_stall_only_in_a_step(jobs):
+    script = """
+    import time
+
+    otel_torch.configure(stall_timeout=0.1 if workers.rank() == 0 else None)
+    otel_torch.instrument()
+    workers.join()
+    if workers.rank() == 0:
+        rpc.rpc_sync("w1", time.sleep, args=(1,))
+        with otel_torch.step():
+            recorded, call = otel_torch.stats()["recorded"], rpc.rpc_async("w1", time.sleep, args=(2,))
+            while otel_torch.stats()["recorded"] == recorded:
+                time.sleep(0.01)
+            call.wait()
+    workers.leave()
+    """
+    stalls = run_job(jobs, 2, START + script, env={"OTEL_TORCH_SKIP": "gc,setup"}).spans.of_kind("stall")
+    assert {stall.attributes.get("torch.step") for stall in stalls} == {0}
 
 
 def test_a_workers_death_marks_the_call_and_reaches_the_caller(jobs):

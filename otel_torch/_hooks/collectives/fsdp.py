@@ -8,11 +8,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from otel_torch import _compiling
+from otel_torch._attributes import clean_text
 from otel_torch._compiling import never_compile
 from otel_torch._faults import report_fault
 from otel_torch._hooks.patches import Patches
 from otel_torch._hooks.wrappers import class_name, unwrap
-from otel_torch._tracing.attributes import clean_text
 
 _WRAPPER_NAMES = ("_checkpoint_wrapped_module", "_orig_mod")
 

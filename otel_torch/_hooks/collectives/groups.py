@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch.distributed import ProcessGroup, distributed_c10d
 
-from otel_torch._tracing.attributes import MAX_NAME, clean_text
+from otel_torch._attributes import MAX_NAME, clean_text
 
 
 def existing_groups() -> list[ProcessGroup]:

@@ -11,11 +11,11 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from otel_torch import _compiling
+from otel_torch._attributes import MAX_NAME, clean_text
 from otel_torch._compiling import never_compile
 from otel_torch._faults import report_fault
 from otel_torch._hooks.collectives.groups import existing_groups
 from otel_torch._hooks.patches import Patches
-from otel_torch._tracing.attributes import MAX_NAME, clean_text
 
 # How a mesh describes a group that it made for a dimension with a name.
 _DESCRIPTION = re.compile(r"mesh_(?!default$|dim_\d+$)(.+)")

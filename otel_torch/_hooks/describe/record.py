@@ -7,6 +7,7 @@ import weakref
 from torch import nn
 
 from otel_torch import _names
+from otel_torch._attributes import clean_text
 from otel_torch._cluster.placement import find_placement
 from otel_torch._faults import logger
 from otel_torch._finished import Site, Value
@@ -14,7 +15,6 @@ from otel_torch._hooks.describe.running import find_settings
 from otel_torch._hooks.describe.structure import outline
 from otel_torch._hooks.wrappers import class_name, unwrap
 from otel_torch._names import Kind
-from otel_torch._tracing.attributes import clean_text
 from otel_torch._tracing.setup import setup_in
 from otel_torch._tracing.tracer import Tracer, active
 

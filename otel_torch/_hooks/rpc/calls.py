@@ -11,10 +11,10 @@ from opentelemetry.context import create_key
 from opentelemetry.trace import SpanKind
 
 from otel_torch import _names
+from otel_torch._attributes import MAX_NAME, clean_text
 from otel_torch._caching import cached
 from otel_torch._faults import report_fault
 from otel_torch._finished import Site
-from otel_torch._tracing.attributes import MAX_NAME, clean_text
 from otel_torch._tracing.records import Record
 from otel_torch._tracing.tracer import Tracer, record_failure
 

@@ -16,13 +16,13 @@ from opentelemetry.context import Context
 from opentelemetry.trace import SpanKind, StatusCode
 
 from otel_torch import _names
+from otel_torch._attributes import MAX_TEXT, clean_text
 from otel_torch._caching import cached
 from otel_torch._faults import report_fault
 from otel_torch._finished import Event, Site, Value
 from otel_torch._hooks.patches import Patches
 from otel_torch._hooks.rpc import wire
 from otel_torch._hooks.rpc.calls import CHAIN_KEY, Call, end_with, method_of, site_of, this_worker
-from otel_torch._tracing.attributes import MAX_TEXT, clean_text
 from otel_torch._tracing.handlers import Visit
 from otel_torch._tracing.records import Record, Trace
 from otel_torch._tracing.spans import Block

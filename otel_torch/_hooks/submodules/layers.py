@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from torch import jit, nn
 
 from otel_torch import _names
+from otel_torch._attributes import MAX_NAME, clean_text
 from otel_torch._finished import Site
 from otel_torch._hooks.wrappers import class_name, unwrap, wrapped_child
 from otel_torch._names import Kind
-from otel_torch._tracing.attributes import MAX_NAME, clean_text
 
 
 class Layer(NamedTuple):
