@@ -69,7 +69,6 @@ class Fallback:
     NOT_IN_USE: Final = "device_not_in_use"
     POOL_EXHAUSTED: Final = "event_pool_exhausted"
     SHUTDOWN: Final = "shutdown"
-    SHUTDOWN: Final = "shutdown"
     STALLED: Final = "device_stalled"
     UNSUPPORTED: Final = "unsupported_accelerator"
 
