@@ -42,8 +42,10 @@ def measure(label, spans, folder, *flags):
         _, status, usage = os.wait4(child.pid, 0)
         child.returncode, wall = status, time.monotonic() - began
         output.seek(0)
-        finding = json.load(output)["findings"][0]
-    assert (finding["ranks"], finding["phase"]) == ([1], "data"), finding
+        findings = json.load(output)["findings"]
+    assert [(f["ranks"], f["phase"]) for f in findings if f["kind"] == "straggler"] == [([1], "data")], (
+        findings
+    )
     cpu = usage.ru_utime + usage.ru_stime
     print(f"{label:22} {spans:10,} {wall:8.1f} {cpu:8.1f} {usage.ru_maxrss / 1024:8.0f}", flush=True)
 

@@ -219,7 +219,7 @@ class _Tempo:
             yield from _narrowed(ask, max(low, end - _TEMPO_WINDOW_S), end, _TEMPO_LIMIT)
 
     def _trace(self, trace_id: str) -> list[Document]:
-        answers = self._api.values(f"/api/v2/traces/{quote(trace_id, safe='')}")
+        answers = self._api.values(f"/api/v2/traces/{quote(trace_id, safe='')}", {"span_pruning": "false"})
         if not answers or not answers[0].get("trace") or answers[0].get("status") == "PARTIAL":
             self._incomplete.add(trace_id)
         return list(documents_in([answer.get("trace", {}) for answer in answers]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterator
 
+from otel_torch import _names
 from otel_torch._analysis.causes import batch_size
 from otel_torch._analysis.evidence import Delay
 from otel_torch._analysis.excess import peer_groups
@@ -23,6 +24,8 @@ _CLOSELY = 0.7
 
 
 def find_slow_stage(run: Run) -> Iterator[Finding]:
+    if not any(attempt.stages for attempt in run.attempts):
+        return
     stages = [
         [share for step, shares in group if step.typical and not step.warm_up for share in shares.values()]
         for group in peer_groups(run)
@@ -58,8 +61,11 @@ def find_uneven_batches(run: Run) -> Iterator[Finding]:
     """Ranks take turns at being last, and the last is whoever drew the largest batch."""
     sizes, times, delays = [], [], []
     for step, shares in peer_groups(run)[0] if run.steps else ():
+        first, *shapes = (share.span.attributes.get(_names.BATCH_SHAPE) for share in shares.values())
+        if step.warm_up or shapes.count(first) == len(shapes):
+            continue
         batches = {rank: batch_size(share) for rank, share in shares.items()}
-        if step.warm_up or len(set(batches.values())) < 2 or not all(batches.values()):
+        if len(set(batches.values())) < 2 or not all(batches.values()):
             continue
         compute = {rank: _compute(share) for rank, share in shares.items()}
         mean_size, mean_time = statistics.fmean(batches.values()), statistics.fmean(compute.values())

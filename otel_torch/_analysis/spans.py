@@ -16,11 +16,13 @@ from otel_torch._analysis.formats import SHAPE_ERRORS, Document, NotTraces
 UNNAMED = "unnamed"
 
 _SERVER = 2
+_LIMIT = 2**63
 _NOTHING: Mapping[str, Any] = {}
 _ON_EVERY_SPAN = frozenset((_names.KIND, _names.RANK, _names.STEP, _names.NODE_ID, _names.CLOCK))
 # Lists of ranks are built in full, so a damaged number must not size them.
 MAX_RANKS = 2**20
 _IDENTITY = {_names.RUN_ID, _names.RUN_ATTEMPT, _names.WORLD_SIZE, _names.NODE_RANK, _names.LOCAL_RANK}
+_KNOWN_FROM_THE_RESOURCE = _ON_EVERY_SPAN | _IDENTITY
 
 
 @dataclass(slots=True, eq=False)
@@ -40,7 +42,8 @@ class Span:
         return str(self.attributes.get(key, ""))
 
     def number(self, key: str) -> int | None:
-        return _whole(self.attributes.get(key))
+        value = self.attributes.get(key)
+        return value if type(value) is int and -_LIMIT < value < _LIMIT else _whole(value)
 
     def items(self, key: str) -> list[Any]:
         value = self.attributes.get(key, [])
@@ -129,18 +132,24 @@ class SpanStore:
         """Runs once for each span, so it is written for speed."""
         kind = rank = step = node_id = None
         attributes: dict[str, Any] = {}
+        known = _ON_EVERY_SPAN if process.run_id == UNNAMED else _KNOWN_FROM_THE_RESOURCE
         for item in raw.get("attributes", ()):
-            key, value = item["key"], item.get("value", _NOTHING)
-            if key not in _ON_EVERY_SPAN:
-                attributes[intern(key)] = int(value["intValue"]) if "intValue" in value else _value(value)
+            if (key := item["key"]) not in known:
+                value = item.get("value", _NOTHING)
+                if "intValue" in value:
+                    attributes[intern(key)] = int(value["intValue"])
+                elif "stringValue" in value:
+                    attributes[intern(key)] = intern(value["stringValue"])
+                else:
+                    attributes[intern(key)] = _value(value)
             elif key == _names.KIND:
-                kind = intern(value["stringValue"])
+                kind = intern(item["value"]["stringValue"])
             elif key == _names.RANK:
-                rank = int(value.get("intValue") or _value(value))
+                rank = int(item["value"].get("intValue") or _value(item["value"]))
             elif key == _names.STEP:
-                step = int(value.get("intValue") or _value(value))
+                step = int(item["value"].get("intValue") or _value(item["value"]))
             elif key == _names.NODE_ID:
-                node_id = value
+                node_id = item["value"]
         if kind is None:
             self.foreign += 1
             return
@@ -154,8 +163,7 @@ class SpanStore:
             raise NotTraces(f"{_names.RANK} is missing, or not between 0 and {MAX_RANKS - 1}")
         if _names.RUN_ID in attributes:
             # An application's provider has its own resource, so only topmost spans name the run.
-            if process.run_id == UNNAMED:
-                process = self._process({**resource, **attributes})
+            process = self._process({**resource, **attributes})
             attributes = {key: value for key, value in attributes.items() if key not in _IDENTITY}
         status, span_id = raw.get("status"), int(raw["spanId"], 16)
         span = Span(
@@ -224,4 +232,4 @@ def _whole(value: Any) -> int | None:
         number = int(value)
     except (TypeError, ValueError, OverflowError):
         return None
-    return number if abs(number) < 2**63 else None
+    return number if abs(number) < _LIMIT else None

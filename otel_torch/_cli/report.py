@@ -27,6 +27,7 @@ from otel_torch._analysis.wording import counted, printable
 _ANY_STEP = 2**63
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _MOST_PROBLEMS_SHOWN = 20
+_MANY_OBJECTS = 500_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -138,6 +139,8 @@ def _no_cycle_collection() -> Iterator[None]:
     try:
         yield
     finally:
+        if gc.get_count()[0] > _MANY_OBJECTS:
+            gc.freeze()  # Taking them apart would add seconds, just before the process ends.
         if was_enabled:
             gc.enable()
 

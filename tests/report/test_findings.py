@@ -1,8 +1,11 @@
 """What the report says of simulated jobs, whose true costs are known."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.report.checks import about, found, note
+from tests.report.otlp import EPOCH, MS, otlp_span, write_lines
 from tests.report.synthetic import Delay, Job
 
 PHASES = ("data", "forward", "backward", "optimizer", "other")
@@ -201,7 +204,7 @@ def test_attempts_are_joined_and_the_time_between_them_is_a_cost(simulated):
 
 def test_step_numbers_may_repeat(simulated, tmp_path):
     job = Job(ranks=4, ranks_per_trace=2, delays=[Delay("data", 30, [3])])
-    again = Job(**{**vars(job), "start_s": 4.7, "seed": 1})
+    again = replace(job, start_s=4.7, seed=1)
     again.write(tmp_path / "again")
     report = simulated(job)
     assert (report["steps"], len(report["attempts"])) == (60, 1)
@@ -243,3 +246,33 @@ def test_missing_ranks_and_a_missing_root_are_told(report, tmp_path):
     assert found(result) == [("straggler", [2], "forward")]
     assert "rank 0, of 4" in note(result, "Ranks are missing")
     assert "rank 3 ends as early as step 19" in note(result, "cut short")
+
+
+def test_ranks_that_never_agreed_on_an_attempt_are_one_attempt(report, tmp_path):
+    job = Job(ranks=3, ranks_per_trace=1, delays=[Delay("data", 30, [1])])
+    for rank, spans in job.spans().items():
+        values = {"torch.kind": "setup", "torch.rank": rank}
+        early = otlp_span(rank + 1, 1, 0, "setup", EPOCH - 9000 * MS, EPOCH - 8000 * MS, values)
+        documents = [
+            *replace(job, attempt=f"own {rank}").documents(rank, spans),
+            *replace(job, attempt=f"early {rank}").documents(rank, [early]),
+        ]
+        write_lines(tmp_path / f"{rank}.jsonl", documents)
+    result = report(tmp_path)
+    assert (len(result["attempts"]), result["steps"], result["notes"]) == (1, 30, [])
+    assert found(result) == [("straggler", [1], "data")]
+
+
+def test_slow_steps_that_outlived_max_disk_are_not_typical(report, tmp_path):
+    job = Job(steps=200, delays=[Delay("data", 300, [1], range(5, 200, 10))])
+
+    def survives(span):
+        (step,) = [int(a["value"]["intValue"]) for a in span["attributes"] if a["key"] == "torch.step"]
+        return step >= 185 or step % 10 == 5
+
+    for rank, spans in job.spans().items():
+        write_lines(tmp_path / f"{rank}.jsonl", job.documents(rank, list(filter(survives, spans))))
+    result = report(tmp_path)
+    assert found(result) == [("straggler", [1], "data")]
+    assert (result["findings"][0]["cost_ms_per_step"], result["step_ms"]) == (about(30), about(103))
+    assert "33 of 195" in note(result, "Steps are missing")
