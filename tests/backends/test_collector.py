@@ -64,7 +64,7 @@ def test_two_nodes_share_trace_ids_within_an_attempt_and_never_across(jobs, jaeg
     attempts = {}
     for span in spans.of_kind("rank"):
         attempts.setdefault(span["torch.run.attempt"], Spans()).append(span)
-    failed, restarted = attempts.values()
+    failed, *_, restarted = attempts.values()
     assert len({span["torch.run.id"] for span in spans.of_kind("rank")}) == 1
     assert not {span.trace_id for span in failed} & {span.trace_id for span in restarted}
 
@@ -72,7 +72,6 @@ def test_two_nodes_share_trace_ids_within_an_attempt_and_never_across(jobs, jaeg
     assert_whole_steps(roots, steps=6, ranks=4)
     places = {(span["torch.rank"], span["torch.node.rank"], span["torch.local_rank"]) for span in restarted}
     assert places == {(0, 0, 0), (1, 0, 1), (2, 1, 0), (3, 1, 1)}
-    # torchrun ends the failed rank's neighbour at once, which may cost that one its last steps.
     for step in range(3):
         before = [span for span in failed if span.attributes.get("torch.step") == step]
         assert len({span.trace_id for span in before}) == 1

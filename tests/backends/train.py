@@ -4,6 +4,7 @@ Its arguments are the number of steps and, optionally, the step at which the las
 """
 
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -27,6 +28,7 @@ for step, (batch,) in enumerate(DataLoader(TensorDataset(torch.ones(steps, 8))))
     loss = model(batch).square().mean()
     if step == fail_at and dist.get_rank() == dist.get_world_size() - 1 and not has_failed.exists():
         has_failed.touch()
+        time.sleep(2)  # a rank that torchrun kills may lose its last second
         raise RuntimeError("planned failure")
     loss.backward()
     optimizer.step()
