@@ -22,13 +22,14 @@ from tests.report.otlp import write_lines  # noqa: E402
 from tests.report.synthetic import Delay, Job  # noqa: E402
 
 SPANS_IN_A_SHARE = 7
-# Files are finished and named for their steps, as a long job's are.
+# One for each attempt, named for its steps as a finished file is.
 FILES_FOR_A_RANK = 4
 
 
 def write(folder, ranks, part, steps):
     first = part * steps
-    job = Job(ranks, steps, first_step=first, start_s=first * 0.2, delays=[Delay("data", 30, [1])], seed=part)
+    job = Job(ranks, steps, first_step=first, start_s=first * 0.2, attempt=str(part), seed=part)
+    job.delays = [Delay("data", 30, [1])]
     for rank, spans in job.spans().items():
         path = folder / f"rank{rank}-{part}.steps-{first}-{first + steps - 1}.jsonl"
         write_lines(path, job.documents(rank, spans))
@@ -43,9 +44,8 @@ def measure(label, spans, folder, *flags):
         child.returncode, wall = status, time.monotonic() - began
         output.seek(0)
         findings = json.load(output)["findings"]
-    assert [(f["ranks"], f["phase"]) for f in findings if f["kind"] == "straggler"] == [([1], "data")], (
-        findings
-    )
+    slow = [(finding["ranks"], finding["phase"]) for finding in findings if finding["kind"] == "straggler"]
+    assert slow == [([1], "data")], slow
     cpu = usage.ru_utime + usage.ru_stime
     print(f"{label:22} {spans:10,} {wall:8.1f} {cpu:8.1f} {usage.ru_maxrss / 1024:8.0f}", flush=True)
 
