@@ -46,6 +46,7 @@ class Vanished(SourceError):
 
 
 OnProblem = Callable[[SourceError], None]
+Parse = Callable[[str], Any]
 
 
 def find_files(source: Path) -> list[Path]:
@@ -74,11 +75,13 @@ def read_documents(path: Path, on_problem: OnProblem = _raise_unless_cut_short) 
     return (document for _, document in numbered_documents(path, on_problem))
 
 
-def numbered_documents(path: Path, on_problem: OnProblem) -> Iterator[tuple[int, Document]]:
-    """As `read_documents`, with the line on which each starts."""
+def numbered_documents(
+    path: Path, on_problem: OnProblem, parse: Parse = json.loads
+) -> Iterator[tuple[int, Document]]:
+    """As `read_documents`, with the line on which each starts. `parse` reads one line."""
     line = 0
     try:
-        for line, value in _values(path, on_problem):
+        for line, value in _values(path, on_problem, parse):
             try:
                 documents = list(documents_in(value))
             except SHAPE_ERRORS as error:
@@ -97,7 +100,7 @@ def numbered_documents(path: Path, on_problem: OnProblem) -> Iterator[tuple[int,
         on_problem(SourceError(path, error.strerror or str(error)))
 
 
-def _values(path: Path, on_problem: OnProblem) -> Iterator[tuple[int, Any]]:
+def _values(path: Path, on_problem: OnProblem, parse: Parse) -> Iterator[tuple[int, Any]]:
     with path.open("rb") as file:
         stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
         head = stream.peek(8)[:8]
@@ -112,10 +115,12 @@ def _values(path: Path, on_problem: OnProblem) -> Iterator[tuple[int, Any]]:
             # A stray byte in a name should not cost the line; anywhere else it fails as JSON.
             text = io.TextIOWrapper(stream, "utf-16" if wide else "utf-8", errors="replace")
             with text:
-                yield from _json_lines(text, path, on_problem)
+                yield from _json_lines(text, path, on_problem, parse)
 
 
-def _json_lines(text: io.TextIOWrapper, path: Path, on_problem: OnProblem) -> Iterator[tuple[int, Any]]:
+def _json_lines(
+    text: io.TextIOWrapper, path: Path, on_problem: OnProblem, parse: Parse
+) -> Iterator[tuple[int, Any]]:
     unfinished = 0  # the number of a line that is only excused if it proves to be the last
     first = True
     for number, raw in enumerate(iter(lambda: text.readline(MAX_DOCUMENT_BYTES + 1), ""), 1):
@@ -132,7 +137,7 @@ def _json_lines(text: io.TextIOWrapper, path: Path, on_problem: OnProblem) -> It
             return
         first = False
         try:
-            value = json.loads(line)
+            value = parse(line)
         except (ValueError, RecursionError) as error:
             if _ends_early(error):
                 unfinished = number

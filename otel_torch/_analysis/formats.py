@@ -53,14 +53,15 @@ def _from_otlp(resources: list[Any]) -> Document:
         if "instrumentationLibrarySpans" in resource:
             resource["scopeSpans"] = resource.pop("instrumentationLibrarySpans")
         for scope in resource.setdefault("scopeSpans", []):
-            for span in scope.setdefault("spans", []):
-                if len(span["traceId"]) != 32 or type(span.get("kind")) is str:
-                    _mend_protobuf_spelling(span)
+            spans = map(_in_otlp_spelling, given := scope.get("spans", []))
+            scope["spans"] = spans if isinstance(given, Iterator) else list(spans)
     return {"resourceSpans": resources}
 
 
-def _mend_protobuf_spelling(span: dict[str, Any]) -> None:
+def _in_otlp_spelling(span: dict[str, Any]) -> dict[str, Any]:
     """Protobuf's stock JSON printer, which Tempo uses, writes ids in base64 and enums by name."""
+    if len(span["traceId"]) == 32 and type(span.get("kind")) is not str:
+        return span
     for holder in (span, *span.get("links", ())):
         for key, size in (("traceId", 16), ("spanId", 8), ("parentSpanId", 8)):
             if holder.get(key):
@@ -69,6 +70,7 @@ def _mend_protobuf_spelling(span: dict[str, Any]) -> None:
         span["kind"] = _SPAN_KINDS.get(kind.removeprefix("SPAN_KIND_").lower(), 0)
     if isinstance(code := span.get("status", {}).get("code"), str):
         span["status"]["code"] = _STATUS_CODES.get(code.removeprefix("STATUS_CODE_").lower(), 0)
+    return span
 
 
 def _hex(text: str, size: int, key: str) -> str:

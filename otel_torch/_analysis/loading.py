@@ -20,6 +20,7 @@ from otel_torch._analysis.files import (
 )
 from otel_torch._analysis.formats import SHAPE_ERRORS, Document, shape_problem
 from otel_torch._analysis.spans import UNNAMED, SpanStore, newest_run
+from otel_torch._analysis.streaming import parse_lazily
 from otel_torch._analysis.wording import counted, joined
 from otel_torch._export.disk import run_folder
 
@@ -106,7 +107,7 @@ def _read(path: Path, store: SpanStore, doing: str, progress: Callable[[str], No
             raise SourceError(path, "too many problems; the rest of the file is not read", problem.line)
 
     try:
-        for line, document in numbered_documents(path, note):
+        for line, document in numbered_documents(path, note, parse_lazily):
             try:
                 store.add(document)
             except SHAPE_ERRORS as error:

@@ -101,8 +101,8 @@ class SpanStore:
                 self.runs_passed_over.add(process.run_id)
                 continue
             for scope in part["scopeSpans"]:
-                self.seen += len(scope["spans"])
                 for raw in scope["spans"]:
+                    self.seen += 1
                     try:
                         self._add_span(raw, process, resource)
                     except SHAPE_ERRORS as error:
@@ -153,6 +153,8 @@ class SpanStore:
         if kind is None:
             self.foreign += 1
             return
+        if step is not None and not -_LIMIT <= step < _LIMIT:
+            raise NotTraces(f"{_names.STEP} does not fit in 64 bits")
         if self.steps is not None and step is not None and step not in self.steps:
             self.outside_steps += 1
             return

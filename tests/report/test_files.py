@@ -7,10 +7,11 @@ import gzip
 import json
 import os
 import threading
+from random import Random
 
 import pytest
 from google.protobuf.json_format import ParseDict
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
@@ -22,7 +23,8 @@ from tests.report.tempo import as_protobuf_prints_it
 
 JOB = Job(steps=10, delays=[Delay("data", 30, [1])])
 DOCUMENTS = JOB.all_documents()
-LINES = [json.dumps(part).encode() for part in DOCUMENTS]
+COMPACT = {"separators": (",", ":")}
+LINES = [json.dumps(part, **COMPACT).encode() for part in DOCUMENTS]
 PLAIN = b"\n".join(LINES) + b"\n"
 FOREIGN = document({"service.name": "shop"}, [otlp_span(1, 2, 0, "GET /", 5, 2**62, {"http.status": 200})])
 
@@ -50,6 +52,8 @@ def under_an_applications_provider():
 
 FORMS = {
     "blank lines": b"\n \n" + b"\n\n".join(LINES) + b"\n\n",
+    "with spaces": "\n".join(map(json.dumps, DOCUMENTS)).encode(),
+    "spaces between spans": PLAIN.replace(b'},{"traceId"', b'}, {"traceId"'),
     "no last newline": PLAIN.rstrip(),
     "CRLF": PLAIN.replace(b"\n", b"\r\n"),
     "BOM": codecs.BOM_UTF8 + PLAIN,
@@ -113,7 +117,7 @@ def test_last_line_cut_short(report, saved, pack, length):
 def with_span(**changes):
     span = {**DOCUMENTS[0]["resourceSpans"][0]["scopeSpans"][0]["spans"][0], **changes}
     return json.dumps(
-        document({}, [{key: value for key, value in span.items() if value is not None}])
+        document({}, [{key: value for key, value in span.items() if value is not None}]), **COMPACT
     ).encode()
 
 
@@ -127,6 +131,8 @@ def nested(depth):
 DAMAGE = {
     "not JSON": b"step 3: loss 0.25",
     "ends in the middle of a value": LINES[0][:200],
+    "not JSON: expecting ',' delimiter": LINES[0].replace(b'},{"traceId"', b'}{"traceId"', 1),
+    "not JSON: expecting property name": LINES[0].replace(b'{"traceId"', b"{traceId", 1),
     "expected a JSON object": b"42",
     "neither OTLP nor Jaeger JSON: it has 'traceEvents'": b'{"traceEvents": []}',
     "'spanId' is missing": with_span(spanId=None),
@@ -190,13 +196,15 @@ ODD_VALUES += [{"stringValue": "x"}, {"doubleValue": "NaN"}, {"intValue": "-5"},
 HUNG = json.dumps(Job(steps=4, sample_every=2, hang=(1, 3, "data")).all_documents())
 
 
-@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.randoms(use_true_random=False))
-def test_no_field_of_any_type_crashes_the_report(command, saved, tmp_path, random):
-    documents = json.loads(HUNG)
+@settings(
+    max_examples=150, phases=[Phase.generate], suppress_health_check=[HealthCheck.function_scoped_fixture]
+)
+@given(st.integers())
+def test_no_field_of_any_type_crashes_the_report(command, saved, tmp_path, seed):
+    documents, random = json.loads(HUNG), Random(seed)
     for holder, key in random.sample(list(places(documents)), 6):
         holder[key] = copy.deepcopy(random.choice(ODD_VALUES))
-    path = saved("\n".join(map(json.dumps, documents)).encode())
+    path = saved("\n".join(json.dumps(part, **COMPACT) for part in documents).encode())
     outcome = command(path, "--html", tmp_path / "page", "--perfetto", tmp_path / "trace")
     assert outcome.stdout if outcome.code == 0 else "saved.jsonl" in outcome.stderr
 
