@@ -61,23 +61,24 @@ class Link(NamedTuple):
     attributes: Attributes
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class SpanData:
     """One span. Times are nanoseconds on `time.monotonic_ns`.
 
-    Fields that most spans never use default on the class, which costs a new span nothing.
+    Classes on a span's path keep no defaults on the class: Python would look each one up the slow way.
     """
 
-    site: Site
-    span_id: int
+    site: Site = field(init=False)
+    span_id: int = field(init=False)
     parent_id: int = 0  # 0 for a root
 
     # On the span's own clock: the device's if `stream` is set, else the host's.
-    start: int
-    end: int
+    start: int = field(init=False)
+    end: int = field(init=False)
     stream: Stream | None = None
     # When the host entered and left. Set only together with `stream`.
-    host_start: int
-    host_end: int
+    host_start: int = field(init=False)
+    host_end: int = field(init=False)
     # Time in children, on the span's own clock, for working out self time.
     children_ns: int = 0
 

@@ -5,6 +5,10 @@ switch interval, 5 ms, while the training thread waits to launch its next kernel
 """
 
 import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+_T = TypeVar("_T")
 
 # Half of the 1 ms that we promise, since the clock is read only between pieces of work.
 _SLICE_NS = 500_000
@@ -24,6 +28,11 @@ class Pacer:
     def restart(self) -> None:
         """Call after blocking, which released the GIL anyway."""
         self._rest_at = time.monotonic_ns() + _SLICE_NS
+
+    def paced(self, items: Iterable[_T]) -> Iterator[_T]:
+        for item in items:
+            yield item
+            self.breathe()
 
     def breathe(self) -> None:
         """Call between small pieces of work."""

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import html
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import repeat
 from math import exp, log
 
 from otel_torch import _names
@@ -14,6 +16,7 @@ from otel_torch._names import Kind, Phase
 
 # Durations fall in bins 2% wide, so a quantile is within 1%, and a row never has more than 2,000 bins.
 _BINS_PER_E = 1 / log(1.02)
+_BINNED_AT_ONCE = 512
 # Names that hold a counter or an id must not grow the table for ever.
 _MAX_ROWS = 500
 _OVERFLOW = "(other names)"
@@ -39,12 +42,18 @@ class Row:
 
 
 class _Tally:
-    __slots__ = ("bins", "calls", "children_ns", "host_less_device_ns", "on_device", "total_ns")
-
     def __init__(self) -> None:
         self.calls = self.total_ns = self.children_ns = self.host_less_device_ns = 0
-        self.on_device = False
-        self.bins: dict[int, int] = {}
+        self.on_device = self.is_rank = False
+        self.unbinned: list[int] = []
+        self.bins: Counter[int] = Counter()
+
+    def bin(self) -> None:
+        """In bulk, with no Python run for each duration."""
+        durations, self.unbinned = self.unbinned, []
+        self.calls += len(durations)
+        self.total_ns += sum(durations)
+        self.bins.update(map(int, map(_BINS_PER_E.__mul__, map(log, map(max, durations, repeat(1))))))
 
     def absorb(self, other: _Tally) -> None:
         self.calls += other.calls
@@ -52,8 +61,7 @@ class _Tally:
         self.children_ns += other.children_ns
         self.host_less_device_ns += other.host_less_device_ns
         self.on_device |= other.on_device
-        for index, count in other.bins.items():
-            self.bins[index] = self.bins.get(index, 0) + count
+        self.bins.update(other.bins)
 
     def row(self, name: str, run_ns: int) -> Row:
         return Row(
@@ -87,33 +95,38 @@ class Totals:
         self._by_name: dict[tuple[str, str], _Tally] = {}
         self._by_site: dict[Site, _Tally] = {}
         self._first, self._last = 2**63, 0
-        self._no_span_ns = 0
+        self._unbinned = 0
         self._rank = 0
 
     def add(self, batch: Batch) -> None:
         with self._lock:
-            self._rank = batch.source.rank
-            for span in batch.spans:
-                tally = self._by_site.get(span.site) or self._tally_for(span.site)
+            spans, by_site = batch.spans, self._by_site
+            for span in spans:
+                tally = by_site.get(span.site) or self._tally_for(span.site)
                 duration = span.end - span.start
-                tally.calls += 1
-                tally.total_ns += duration
-                index = int(log(duration) * _BINS_PER_E) if duration > 0 else 0
-                tally.bins[index] = tally.bins.get(index, 0) + 1
+                tally.unbinned.append(duration)
                 if children := span.children_ns:
                     tally.children_ns += children if children < duration else duration
                 if span.stream is not None:
                     tally.on_device = True
                     tally.host_less_device_ns += span.host_end - span.host_start - duration
-                if span.start < self._first:
-                    self._first = span.start
-                if span.end > self._last:
-                    self._last = span.end
-                if span.site.kind == Kind.RANK:
-                    self._no_span_ns += max(0, duration - children)
+            self._rank = batch.source.rank
+            # Parents come last, so these two have the earliest start and the latest end, or nearly.
+            self._first = min(self._first, spans[0].start, spans[-1].start)
+            self._last = max(self._last, spans[-1].end)
+            self._unbinned += len(spans)
+            if self._unbinned > _BINNED_AT_ONCE:
+                self._bin()
+
+    def _bin(self) -> None:
+        self._unbinned = 0
+        for tally in self._by_name.values():
+            if tally.unbinned:
+                tally.bin()
 
     def summary(self) -> Summary:
         with self._lock:
+            self._bin()
             run_ns = max(0, self._last - self._first)
             whole: dict[str, _Tally] = {}
             for (name, _), tally in self._by_name.items():
@@ -124,7 +137,8 @@ class Totals:
                 parts = [(part, t) for (of, part), t in self._by_name.items() if of == name and part]
                 parts.sort(key=lambda item: -item[1].total_ns)
                 rows += [tally.row(f"{name}/{part}", run_ns) for part, tally in parts]
-            return Summary(self._rank, run_ns / 1e6, self._no_span_ns / 1e6, tuple(rows))
+            no_span_ns = sum(t.total_ns - t.children_ns for t in self._by_name.values() if t.is_rank)
+            return Summary(self._rank, run_ns / 1e6, no_span_ns / 1e6, tuple(rows))
 
     def _tally_for(self, site: Site) -> _Tally:
         name, part = site.name, ""
@@ -139,6 +153,7 @@ class Totals:
         if len(self._by_site) >= 4 * _MAX_ROWS:
             self._by_site.clear()
         tally = self._by_site[site] = self._by_name.setdefault((name, part), _Tally())
+        tally.is_rank |= site.kind == Kind.RANK
         return tally
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from threading import get_ident
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -39,6 +40,7 @@ _FIRST_WAIT_S, _LONGEST_WAIT_S = 50e-6, 2e-3
 _ROUNDING_NS = 1_000
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Timed(SpanData):
     """A span whose `start` and `end` are the host's until it has been resolved."""
 

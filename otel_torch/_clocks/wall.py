@@ -13,6 +13,8 @@ _NOISE_NS = 20_000
 _CATCH_UP = 20
 # Enough for traces that began before the last few changes and are still to be sent.
 _REMEMBERED = 16
+# Traces are asked about in bursts, and one look serves a burst.
+_BETWEEN_LOOKS_NS = 1_000_000
 
 
 class _Setting(NamedTuple):
@@ -28,13 +30,15 @@ class _Setting(NamedTuple):
 
 class WallClock:
     def __init__(self) -> None:
-        self._latest_asked = time.monotonic_ns()
+        self._latest_asked, self._looked_at = time.monotonic_ns(), 0
         offset = sum(_offset_bounds()) // 2
         self._settings = deque([_Setting(self._latest_asked, offset, offset)], maxlen=_REMEMBERED)
 
     def offset_at(self, monotonic_ns: int) -> int:
         """What to add to the times of a trace that starts then. Asking again gives the same answer."""
-        self._notice_change()
+        if (now := time.monotonic_ns()) - self._looked_at > _BETWEEN_LOOKS_NS:
+            self._looked_at = now
+            self._notice_change()
         self._latest_asked = max(self._latest_asked, monotonic_ns)
         for setting in reversed(self._settings):
             if setting.since < monotonic_ns:

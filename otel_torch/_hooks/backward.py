@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from otel_torch._hooks.calls import Function, spanning
-from otel_torch._hooks.eager import in_backward, is_tracing
+from otel_torch._hooks.eager import is_plain_call
 from otel_torch._hooks.patches import Patches
 from otel_torch._settings import HookSettings
 from otel_torch._tracing.phases import PhaseSpan, begin_backward, current_loop
@@ -25,5 +25,5 @@ def as_backward(run: Function, patches: Patches) -> Function:
 
 def _begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> PhaseSpan | None:
     # Reentrant checkpointing runs the engine again inside a backward.
-    loop = None if in_backward() or is_tracing() else current_loop()
+    loop = current_loop() if is_plain_call() else None
     return begin_backward(loop) if loop else None

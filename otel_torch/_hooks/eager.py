@@ -20,3 +20,10 @@ def is_tracing() -> bool:
 
 def in_backward() -> bool:
     return _graph_task() != -1
+
+
+def is_plain_call() -> bool:
+    """Neither of those two, in one call."""
+    if _graph_task() != -1:
+        return False
+    return not (_is_compiling() or _is_jit_tracing() or _dispatch_modes()) or not is_tracing()

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from otel_torch import _compiling, _names
 from otel_torch._caching import cached
@@ -20,9 +20,9 @@ from otel_torch._faults import report_fault
 from otel_torch._finished import Site
 from otel_torch._hooks.batches import note_batch
 from otel_torch._hooks.calls import spanning
-from otel_torch._hooks.eager import in_backward, is_tracing
+from otel_torch._hooks.eager import is_plain_call
 from otel_torch._hooks.patches import Patches
-from otel_torch._hooks.wrappers import class_name, unwrap
+from otel_torch._hooks.wrappers import class_name, unwrap, wrapped_child
 from otel_torch._names import Kind, Phase
 from otel_torch._settings import HookSettings
 from otel_torch._tracing.phases import PhaseSpan, begin_call, current_loop
@@ -83,28 +83,42 @@ def _innermost(call: Any) -> Any:
 @never_compile
 def _begin(module: nn.Module, inputs: object) -> PhaseSpan | None:
     try:
-        state = module.__dict__
-        # A DataParallel's replica, and a graph that dynamo compiled, are parts of another call.
-        if in_backward() or is_tracing() or "_is_replica" in state or "compile_subgraph_reason" in state:
+        site = _plain_site(type(module)) or _special_site(module)
+        # A DataParallel's replica is part of another call.
+        if site is None or "_is_replica" in module.__dict__ or not is_plain_call():
             return None
         loop = current_loop()
         if loop is None:
             return None
-        inner = unwrap(module)
-        # Under Lightning's manual optimization the call holds the whole step. Its children are the phases.
-        if inner.__dict__.get("_automatic_optimization") is False and torch.is_grad_enabled():
-            return None
-        site = _site(type(inner))
-        is_model = site.name == Phase.FORWARD
-        with_gradients = torch.is_grad_enabled()
-        trains = is_model and with_gradients and module.training
-        span = begin_call(loop, site, trains, is_model and not with_gradients and not module.training)
-        if trains and loop.pending is not None and not loop.pending.fetches:
+        if site.name == Phase.LOSS:
+            return begin_call(loop, site, False, False)
+        if not torch.is_grad_enabled():
+            return begin_call(loop, site, False, not module.training)
+        span = begin_call(loop, site, module.training, False)
+        if module.training and loop.pending is not None and not loop.pending.fetches:
             note_batch(loop, inputs)
         return span
     except Exception:
         report_fault("tracing a module call")
         return None
+
+
+@cached
+def _plain_site(kind: type) -> Site | None:
+    """None for a class whose instances have to be looked at."""
+    is_lightning = hasattr(kind, "automatic_optimization")
+    is_special = is_lightning or wrapped_child(kind) or issubclass(kind, fx.GraphModule)
+    return None if is_special else _site(kind)
+
+
+def _special_site(module: nn.Module) -> Site | None:
+    inner = unwrap(module)
+    if isinstance(inner, fx.GraphModule) and "compile_subgraph_reason" in vars(inner):
+        return None  # part of a compiled function's call
+    # Under Lightning's manual optimization the call holds the whole step. Its children are the phases.
+    if vars(inner).get("_automatic_optimization") is False and torch.is_grad_enabled():
+        return None
+    return _site(type(inner))
 
 
 @cached

@@ -21,7 +21,7 @@ from otel_torch._compiling import never_compile, transparent
 from otel_torch._faults import report_fault
 from otel_torch._finished import Site
 from otel_torch._hooks.calls import Function, spanning, wrapped_cell
-from otel_torch._hooks.eager import in_backward, is_tracing
+from otel_torch._hooks.eager import is_plain_call, is_tracing
 from otel_torch._hooks.patches import Patches
 from otel_torch._hooks.wrappers import class_name
 from otel_torch._names import Kind, Phase
@@ -30,7 +30,7 @@ from otel_torch._tracing.loop import Loop
 from otel_torch._tracing.phases import PhaseSpan, begin_update, current_loop
 from otel_torch._tracing.spans import Block
 from otel_torch._tracing.steps import number_step
-from otel_torch._tracing.tracer import process, this_thread
+from otel_torch._tracing.tracer import process
 
 _ours: weakref.WeakSet[Function] = weakref.WeakSet()
 
@@ -102,11 +102,9 @@ def _of_scaler(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Block | None:
 
 
 def _begin(optimizer: object, has_closure: bool) -> Block | None:
-    if is_tracing():
-        return None
     site = _site(type(optimizer), has_closure)
-    if in_backward():
-        return _in_gradient_hook(site)
+    if not is_plain_call():
+        return None if is_tracing() else _in_gradient_hook(site)
     loop = current_loop()
     if loop is None:
         return None
@@ -115,15 +113,14 @@ def _begin(optimizer: object, has_closure: bool) -> Block | None:
         if isinstance(optimizer, Optimizer) and loop.update_span.record.attributes:
             loop.update_span.record.attributes.pop(_names.OPTIMIZER_SKIPPED, None)
         return None
-    if not has_closure and _only_initialises(loop, optimizer):
+    has_gradients = has_closure or (loop.pending is not None and loop.pending.backwards)
+    if not has_gradients and _only_initialises(loop, optimizer):
         return None
     if not loop.stepped and id(optimizer) not in loop.initialised:
         _count_from(optimizer)
 
-    span = loop.update_span = begin_update(loop, site, id(optimizer))
+    span = loop.update_span = begin_update(loop, site, id(optimizer), has_closure)
     span.on_exit = _end
-    # Without a closure, a module that runs is the optimizer's own, such as its compiled graph.
-    this_thread.nested |= not has_closure
     return span
 
 
@@ -142,7 +139,7 @@ def _in_gradient_hook(site: Site) -> Block | None:
 def _only_initialises(loop: Loop, optimizer: Any) -> bool:
     """Distributed checkpoints, among others, create an optimizer's state by a step that changes nothing."""
     pending = loop.pending
-    if loop.by_hand or (pending is not None and pending.backwards) or id(optimizer) in loop.initialised:
+    if loop.by_hand or id(optimizer) in loop.initialised:
         return False
     if getattr(optimizer, "state", True):
         return False

@@ -27,6 +27,7 @@ _MAX_WAITING = 10_000
 _PIECE = 64
 # Past the first we stop resting; past the second, new traces are dropped whole.
 _BEHIND, _OVERWHELMED = 10_000, 100_000
+_NO_ASSEMBLY = Assembly()
 
 
 class Assembler:
@@ -66,17 +67,18 @@ class Assembler:
             if assembly.unresolved:
                 self._resolve_again(assembly)
 
-        for left in range(backlog, 0, -1):
-            self._take(finished.popleft(), insist=False, shedding=left > _OVERWHELMED)
-            if not left % _PIECE:
-                self._pacer.breathe()
+        for left in range(backlog, 0, -_PIECE):
+            records = [finished.popleft() for _ in range(min(left, _PIECE))]
+            self._take(records, shedding=left > _OVERWHELMED)
+            self._note_progress(records)
         # Second, because a step is closed only after its spans have been settled.
         now = monotonic_ns()
         undecided, self._undecided = self._undecided, []
-        for position, record in enumerate(undecided):
-            self._take(record, flushing or len(undecided) > _MAX_WAITING or _is_overdue(record, now), False)
-            if not position % _PIECE:
-                self._pacer.breathe()
+        for record in self._pacer.paced(undecided):
+            if flushing or len(undecided) > _MAX_WAITING or _is_overdue(record, now):
+                self._tracer.locate(record, insist=True)
+        for start in range(0, len(undecided), _PIECE):
+            self._take(undecided[start : start + _PIECE], shedding=False)
         if self._shed_count:
             self._shed(self._shed_count)
             self._shed_count = 0
@@ -84,31 +86,44 @@ class Assembler:
         if flushing or self._knows_its_run(now):
             self._release_ready(now, flushing)
 
-    def _take(self, record: Record, insist: bool, shedding: bool) -> None:
-        trace = record.trace or self._tracer.locate(record, insist)
-        if record.end > self.last_progress and (
-            record.site.kind == Kind.PHASE or _is_progress(record, trace)
-        ):
-            self.last_progress = record.end
-        if trace is None:
-            self._undecided.append(record)
-            return
+    def _take(self, records: list[Record], shedding: bool) -> None:
+        current, assembly = None, _NO_ASSEMBLY
+        for record in records:
+            # Its parent usually knows.
+            trace = record.trace or getattr(record.parent, "trace", None) or self._tracer.locate(record)
+            if trace is None:
+                self._undecided.append(record)
+                continue
+            record.trace = trace
+            if trace is not current:
+                current, assembly = trace, self._assembly_of(trace, record, shedding)
+            if assembly.shed:
+                self._shed_count += 1
+                continue
+            if record is trace.top:
+                assembly.closed = True
+            if record.start_mark is None or self._tracer.clock.resolve(record):
+                assembly.ready.append(record)
+            else:
+                assembly.unresolved.append(record)
+        self._pacer.breathe()
+
+    def _assembly_of(self, trace: Trace, record: Record, shedding: bool) -> Assembly:
         assembly = cast("Assembly | None", trace.assembly)
         if assembly is None:
             assembly = trace.assembly = Assembly()
-            assembly.shed = shedding and not trace.kept
-        if assembly.shed:
-            self._shed_count += 1
-            return
-        if not assembly.since:
+            if shedding and not trace.kept:
+                assembly.shed = True
+        if not assembly.since and not assembly.shed:
             assembly.since = record.end
             self._active[trace] = assembly
-        if record is trace.top:
-            assembly.closed = True
-        if record.start_mark is None or self._tracer.clock.resolve(record):
-            assembly.ready.append(record)
-        else:
-            assembly.unresolved.append(record)
+        return assembly
+
+    def _note_progress(self, records: list[Record]) -> None:
+        for record in reversed(records):
+            if _is_progress(record):
+                self.last_progress = max(self.last_progress, record.host_end if record.stream else record.end)
+                return
 
     def _resolve_again(self, assembly: Assembly) -> None:
         unresolved, assembly.unresolved = assembly.unresolved, []
@@ -137,10 +152,10 @@ class Assembler:
         return self._meet_by is None
 
 
-def _is_progress(record: Record, trace: Trace | None) -> bool:
+def _is_progress(record: Record) -> bool:
     """Not what goes on while training is stuck: a housekeeping thread's spans, collections, stalls."""
     if record.site.kind in (Kind.USER, Kind.OP):
-        return trace is None or trace.kind is not None
+        return record.trace is None or record.trace.kind is not None
     return record.site.kind != Kind.STALL and record.site.attributes.get(PAUSE_CAUSE) != Cause.GC
 
 

@@ -16,13 +16,14 @@ from otel_torch._pipeline.assembly import Assembly
 from otel_torch._pipeline.slow_steps import SlowSteps
 from otel_torch._pipeline.thinning import SPANS_PER_TRACE, Thinner
 from otel_torch._pipeline.tops import Tops
-from otel_torch._tracing.records import Record, Trace
+from otel_torch._tracing.records import Record, Trace, above
 from otel_torch._tracing.stretch import Stretch
 from otel_torch._tracing.tracer import Tracer
 
 Observer = Callable[[Batch], None]
 # An observer sees a large batch in pieces, between which we can let go of the GIL.
 _PIECE = 128
+_ERROR = StatusCode.ERROR
 _RELEASED = Record()
 _RELEASED.site, _RELEASED.finished = Site("released", Kind.OTHER), True
 
@@ -57,6 +58,10 @@ class Releaser:
         # A trace under the application's span has no end that we see, only a silence.
         over = assembly.closed or (trace.top is None and not records)
         records = self._connect(trace, assembly, records, tops)
+        if trace.kind is not None and (top is None or trace.ends_with_children or top.end_mark is not None):
+            # A pause may as well have come after the step.
+            ends = (r.end for r in records if r is not top and r.site.kind != Kind.PAUSE)
+            assembly.last_end = max(assembly.last_end, max(ends, default=0))
         if top is not None:
             assembly.top_released = True
             if records and records[-1] is not top and top in records:
@@ -94,7 +99,8 @@ class Releaser:
             return
         assembly.held = ()
         if top is not None:
-            _explain(trace, assembly, top, sampled)
+            if not sampled or assembly.left_out_spans:
+                _explain(trace, assembly, top, sampled)
             if trace.kind is not None and tops.sends_root:
                 spans.append(tops.root(trace, top))
         if spans:
@@ -103,38 +109,35 @@ class Releaser:
 
     def _connect(self, trace: Trace, assembly: Assembly, records: list[Record], tops: Tops) -> list[Record]:
         """Give each record its parent's id, and each parent the time in its children."""
-        connected = []
-        for record in records:
+        connected, top = [], trace.top
+        for record in records if len(records) <= _PIECE else self._pacer.paced(records):
             if record.discarded:
                 continue
             connected.append(record)
             parent = record.parent
-            while type(parent) is Stretch or (type(parent) is Record and parent.discarded):
+            if type(parent) is Stretch:
                 parent = parent.parent
+            if type(parent) is not Record or parent.discarded:
+                parent = parent and above(parent)
             if type(parent) is Record:
                 record.parent_id = parent.span_id
                 parent.children_ns += record.end - record.start
-            elif record is not trace.top or trace.kind is None:
+            elif record is not top or trace.kind is None:
                 record.parent_id = 0 if parent is None else parent.span_id  # type: ignore[union-attr]
-                if trace.top is None or record is trace.top:
+                if top is None or record is top:
                     tops.identify(record)
-            if record.status is StatusCode.ERROR and not (assembly.top_released or trace.above):
+            if record.status is _ERROR and not (assembly.top_released or trace.above):
                 trace.kept = Kept.FAILED
-            if record.end > assembly.last_end and trace.kind and _is_work(record, trace):
-                assembly.last_end = record.end
-                assembly.on_device = record.stream is not None
-            if len(records) > _PIECE:
-                self._pacer.breathe()
         return connected
 
     def _close_rank(self, trace: Trace, assembly: Assembly, top: Record, tops: Tops) -> None:
         tops.make_rank(trace, top)
-        top.end_mark = None
         if trace.late_attributes is not None:
             top.attributes = {**(top.attributes or {}), **trace.late_attributes()}
         # A step that began before the process used CUDA has the host's times, and children that lag behind.
-        if trace.ends_with_children or (top.stream is None and assembly.on_device):
+        if trace.ends_with_children or (top.stream is None and top.end_mark is not None):
             top.end = max(top.end, assembly.last_end)
+        top.end_mark = None
         if trace.kind == Kind.STEP and self._slow_steps.is_slow(top.end - top.start):
             trace.kept = trace.kept or Kept.SLOW
 
@@ -142,17 +145,13 @@ class Releaser:
         spans = batch.spans
         try:
             for start in range(0, len(spans), _PIECE):
-                batch.spans = spans[start : start + _PIECE]
+                if len(spans) > _PIECE:
+                    batch.spans = spans[start : start + _PIECE]
+                    self._pacer.breathe()
                 for observe in self._observers:
                     observe(batch)
-                self._pacer.breathe()
         except Exception:
             report_fault("adding up spans")
-
-
-def _is_work(record: Record, trace: Trace) -> bool:
-    """Whether it shows that its step had not ended. A pause may as well have come after."""
-    return record is not trace.top and record.site.kind != Kind.PAUSE
 
 
 def _explain(trace: Trace, assembly: Assembly, top: Record, sampled: bool) -> None:

@@ -40,9 +40,12 @@ class Thinner:
         """The records to send. With `last`, the folded spans are complete and go too."""
         whole = assembly.closed and not assembly.weight and assembly.calls is None
         if whole and len(records) <= FOLD_AFTER and len(records) * 8 < room:
-            weight = sum(_weight(record, trace) for record in records if record.attributes or record.events)
+            weight = float(len(records))
+            for record in records:
+                if record.attributes or record.events:
+                    weight += _weight(record, trace)
             if weight * 2 < room:
-                assembly.weight = weight + len(records)
+                assembly.weight = weight
                 return records
 
         records = self._fold(assembly, records)

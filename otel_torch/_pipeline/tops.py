@@ -39,11 +39,10 @@ class Tops:
         self.sends_root = place == 0
         self.ranks_in_trace = min(peers, settings.ranks_per_trace)
 
-        name = f"rank {source.rank}" if source.world_size <= _MAX_NAMED_RANKS else "rank"
-        sampling = {_names.SAMPLE_EVERY: settings.sample_every} if settings.sample_every > 1 else {}
-        kinds = (Kind.STEP, Kind.EVAL, Kind.OTHER)
-        self._roots = {kind: Site(kind, kind, identity) for kind in kinds}
-        self._ranks = {k: Site(name, Kind.RANK, {**identity, **sampling, _names.PASS: k}) for k in kinds}
+        self._name = f"rank {source.rank}" if source.world_size <= _MAX_NAMED_RANKS else "rank"
+        self._sampling = {_names.SAMPLE_EVERY: settings.sample_every} if settings.sample_every > 1 else {}
+        self._roots = {kind: Site(kind, kind, identity) for kind in (Kind.STEP, Kind.EVAL, Kind.OTHER)}
+        self._ranks: dict[tuple[str | None, tuple[int, ...]], Site] = {}
 
     def identify(self, record: Record) -> None:
         """Give a topmost span the attributes that say which run and process it is from."""
@@ -57,7 +56,7 @@ class Tops:
 
     def make_rank(self, trace: Trace, top: Record) -> None:
         assert trace.kind is not None
-        top.site = self._ranks[trace.kind]
+        top.site = self._ranks.get((trace.kind, trace.batch_shape)) or self._rank_site(trace)
         top.parent_id = ids.root_span_id(trace.trace_id)
         if trace.linked or self._launcher:
             top.links = [*top.links, *self._links(trace), *self._launcher]
@@ -74,6 +73,16 @@ class Tops:
         root.status, root.status_message = top.status, top.status_message
         root.links = top.links if self._groups <= 1 else [*top.links, *self._neighbours(trace)]
         return root
+
+    def _rank_site(self, trace: Trace) -> Site:
+        """A run has few batch shapes, so they go with what encoders cache."""
+        attributes = {**self._identity, **self._sampling, _names.PASS: str(trace.kind)}
+        if trace.batch_shape:
+            attributes[_names.BATCH_SHAPE] = tuple(map(int, trace.batch_shape))
+        if len(self._ranks) >= _MAX_CACHED_SITES:
+            self._ranks.clear()
+        site = self._ranks[trace.kind, trace.batch_shape] = Site(self._name, Kind.RANK, attributes)
+        return site
 
     def _links(self, trace: Trace) -> list[Link]:
         links = []

@@ -17,7 +17,7 @@ def random_trace_id() -> int:
     return int.from_bytes(os.urandom(16), "big") or 1
 
 
-def shared_trace_id(seed: str, key: str, group: int) -> int:
+def shared_trace_id(seed: str, key: str | int, group: int) -> int:
     """The id that every rank in `group` derives for the step or pass `key`, with no message."""
     return int.from_bytes(blake2b(f"{seed}/{key}/{group}".encode(), digest_size=16).digest(), "big") or 1
 

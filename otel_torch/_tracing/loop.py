@@ -12,7 +12,7 @@ import weakref
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-from opentelemetry.trace import SpanContext
+from opentelemetry.trace import Span, SpanContext
 
 from otel_torch._faults import warn_once
 from otel_torch._tracing.context import SPAN_KEY, get_context, make_current
@@ -61,7 +61,7 @@ class Loop:
         self._batch_may_remain = False
         self._between: deque[Stretch] = deque(maxlen=1024)
         # The span that was open around the last step.
-        self._caller: Parent = None
+        self._caller: Span | None = None
 
     @property
     def expects_step(self) -> bool:
@@ -136,14 +136,19 @@ class Loop:
     def call(self, at: Instant, trains: bool, evaluates: bool) -> Parent:
         """An outermost module call, or whatever stands for one."""
         self._last_was_fetch = False
+        if self.stepped and (pending := self.pending) is not None and pending.trains:
+            pending.called = True
+            return self._parent(at, self.tracer.steps.detecting)
+        if self.passes.evaluation is not None and self.pending is None and not trains:
+            evaluates = True  # its loss, or a metric
         if evaluates and self.stepped and self.pending is None and (request := self._request()):
             return request
         pending = self._train(at) if trains else self.pending or self._begin(at)
         pending.called = True
         pending.evaluated |= evaluates
-        if pending.only_evaluated and self._is_plainly_evaluation(pending):
+        if not trains and pending.only_evaluated and self._is_plainly_evaluation(pending):
             self._is_evaluation(pending)
-        parent = self._parent(at, attach=self.tracer.steps.detecting and self.expects_step)
+        parent = self._parent(at, self.tracer.steps.detecting and (self.stepped or pending.trains))
         if not self.stepped and not evaluates and (stretch := stretch_above(parent)):
             stretch.only_evaluated = False
         return parent
@@ -164,8 +169,11 @@ class Loop:
             return parent_from(get_context().get(SPAN_KEY))
         step = self.passes.step
         if step is None or optimizer in self._updated:
-            pending = self._train(at)
-            self.passes.close(pending.at)
+            pending = self.pending
+            if pending is None or not pending.trains:
+                pending = self._train(at)
+            if step is not None:
+                self.passes.close(pending.at)
             self.open_step(pending, None)
         elif self.pending is not None:
             self._decide(self.pending, step)
@@ -175,7 +183,7 @@ class Loop:
     def open_step(self, pending: Pending, number: int | None) -> Trace:
         if not self.stepped:
             self._trim_first_step(pending)
-        self._caller = pending.caller()
+        self._caller = pending.displaced
         step = self.passes.open_step(pending, number)
         self._decide(pending, step)
         self.stepped, self._batch_may_remain = True, False
@@ -288,16 +296,17 @@ class Loop:
     def _parent(self, at: Instant, attach: bool) -> Parent:
         """The current span if it lies where the loop now is, else a new stretch there."""
         current: Any = get_context().get(SPAN_KEY)
-        parent = parent_from(current)
-        pending, trace = self.pending, self.passes.open
+        pending, trace = self.pending, self.passes.step or self.passes.evaluation
+        if type(current) is Stretch and current.pending is pending:
+            in_open_step = pending is None and current.trace is trace and self.passes.step is not None
+            if in_open_step or not current.settled:
+                return current
+        parent = None if current is None else parent_from(current)
         if pending is None:
             if trace is None or lies_in(parent, trace):
                 return parent
-        elif above := stretch_above(parent):
-            if above.pending is pending and above.live:
-                return parent
-        elif (likely := self.passes.upcoming or trace) and lies_in(parent, likely) and likely is self.guess():
-            return parent  # the application's span, begun with the trace's id
+        elif parent is not None and self._goes_with(parent, pending):
+            return parent
 
         stretch = Stretch(self, current, at)
         if pending is None:
@@ -308,6 +317,13 @@ class Loop:
             make_current(stretch)
         return stretch
 
+    def _goes_with(self, parent: Parent, pending: Pending) -> bool:
+        if above := stretch_above(parent):
+            return above.pending is pending and above.live
+        # The application's span, begun with the trace's id.
+        likely = self.passes.upcoming or self.passes.open
+        return likely is not None and lies_in(parent, likely) and likely is self.guess()
+
     def _request(self) -> Parent:
         """The current span, if training is over and it lies in a trace that the application began since."""
         parent = above = parent_from(get_context().get(SPAN_KEY))
@@ -316,7 +332,8 @@ class Loop:
         if self.passes.step is not None or not isinstance(above, SpanContext):
             return None
         is_ours = self.passes.evaluation is not None and lies_in(above, self.passes.evaluation)
-        is_trainings = isinstance(self._caller, SpanContext) and self._caller.trace_id == above.trace_id
+        caller = parent_from(self._caller)
+        is_trainings = isinstance(caller, SpanContext) and caller.trace_id == above.trace_id
         return None if is_ours or is_trainings else parent
 
     def _starts_anew(self, iterator: object | None) -> bool:

@@ -12,8 +12,8 @@ class StepNumbers:
         self._next = 0
         self._next_by_hand = False
         self._count = 0
-        self._last_key = "start"
-        self._passes = 0
+        self.last_key: str | int | None = None
+        self._last_pass: tuple[str | int | None, int] = None, 0
         self._last_given = -1
         self._repeats = 0
 
@@ -21,18 +21,23 @@ class StepNumbers:
         """Keyed by count, since `set_step` may renumber it after its id has been handed out."""
         step.number, step.numbered_by_hand = self._next, self._next_by_hand
         self._count += 1
-        self._follow(step, self._next, f"step {self._count}")
+        step.key = self._count
+        self._next += 1
+        self._next_by_hand = False
 
     def assign(self, step: Trace, number: int) -> None:
         """Keyed by the user's number, so that ranks agree even if they take different steps."""
         if number <= self._last_given:
             self._repeats += 1
         self._last_given = step.number = number
-        self._follow(step, number, f"number {number}/{self._repeats}")
+        step.key = f"number {number}/{self._repeats}"
+        self._next, self._next_by_hand = number + 1, False
 
     def assign_pass(self, evaluation: Trace) -> None:
-        self._passes += 1
-        evaluation.key = f"{self._last_key}/eval {self._passes}"
+        """Keyed by the step before it, so that a pass on one rank alone shifts nothing."""
+        after, count = self._last_pass
+        self._last_pass = self.last_key, count + 1 if after == self.last_key else 1
+        evaluation.key = f"{self.last_key}/eval {self._last_pass[1]}"
 
     def renumber(self, step: Trace | None, number: int, by_hand: bool) -> None:
         """Give `number` to the step, or with None to the next one."""
@@ -42,11 +47,3 @@ class StepNumbers:
         else:
             step.number, step.numbered_by_hand = number, by_hand
             self._next = number + 1
-
-    def taken(self, step: Trace) -> None:
-        """Passes are keyed by the step before them, so one on a single rank shifts nothing."""
-        self._last_key, self._passes = step.key or "", 0
-
-    def _follow(self, step: Trace, number: int, key: str) -> None:
-        step.key = key
-        self._next, self._next_by_hand = number + 1, False

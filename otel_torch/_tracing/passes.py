@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 # The pipeline adds the rank, which may not be known yet.
 _RANK = Site("rank", Kind.RANK)
+# For a process group that came after the first step, and that no hook saw coming.
+_STEPS_BETWEEN_LOOKS = 16
 
 
 class Passes:
@@ -27,6 +29,7 @@ class Passes:
         self.upcoming: Trace | None = None
         self.last_phase_end: Instant | None = None
         self._resume_at: Instant | None = None
+        self._opened = 0
 
     @property
     def open(self) -> Trace | None:
@@ -39,26 +42,30 @@ class Passes:
         return self.upcoming
 
     def open_step(self, pending: Pending, number: int | None) -> Trace:
-        steps = self._tracer.steps
+        tracer = self._tracer
+        steps = tracer.steps
         if not steps.detecting:
             self._resume_at = None  # a step marked by hand is what the user marked
-        if number is not None and self.upcoming is None:
-            step = self._new(Kind.STEP, pending.at)
-            steps.assign(step, number)
-        else:
-            step = self.next_step(pending.at)
+        step, self.upcoming = self.upcoming, None
+        if step is not None:
+            assert step.top is not None
+            step.top.start, step.top.start_mark = self._resume_at or pending.at
             if number is not None:
                 steps.renumber(step, number, by_hand=True)
-        assert step.top is not None
-        step.top.start, step.top.start_mark = self._resume_at or pending.at
-        if pending.attributes:
-            step.top.attributes = {**pending.attributes, **(step.top.attributes or {})}
-        if (caller := pending.caller()) is not None:
+        elif number is None:
+            steps.assign_next(step := self._new(Kind.STEP, pending.at))
+        else:
+            steps.assign(step := self._new(Kind.STEP, pending.at), number)
+        step.batch_shape = pending.batch_shape
+        if pending.displaced is not None and (caller := pending.caller()) is not None:
             step.linked = [caller]
-        steps.taken(step)
-        self._tracer.identity.confirm()
-        self._tracer.end_setup()
-        self.step, self.upcoming = step, None
+        steps.last_key = step.key
+        if not self._opened % _STEPS_BETWEEN_LOOKS:
+            tracer.identity.confirm()
+        self._opened += 1
+        if tracer.setup is not None:
+            tracer.setup.close()
+        self.step = step
         return step
 
     def open_evaluation(self, at: Instant, caller: Parent) -> Trace:

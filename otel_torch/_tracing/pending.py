@@ -6,33 +6,30 @@ from collections import deque
 
 from opentelemetry.trace import Span
 
-from otel_torch._finished import Value
 from otel_torch._tracing.context import SPAN_KEY, get_context
 from otel_torch._tracing.records import Instant, Parent, Trace
 from otel_torch._tracing.stretch import Stretch, beneath, parent_from
 
 
 class Pending:
-    fetches = 0
-    # A module ran without gradients, in eval() mode.
-    evaluated = False
-    # Any module ran.
-    called = False
-    # A module in training mode ran with gradients, or a backward ran.
-    trains = False
-    backwards = 0
-    failed = False
-    # A fetch came between a forward and its backward, so it was for the step after.
-    fetched_ahead = False
-    # It evaluated before it trained, with no fetch of its own.
-    rolled_out = False
-    # For the rank span of the step that this becomes.
-    attributes: dict[str, Value] | None = None
-
     def __init__(self, at: Instant) -> None:
         self.at = at
         self.displaced: Span | None = beneath(get_context().get(SPAN_KEY))
         self.stretches: deque[Stretch] = deque()
+        self.fetches = 0
+        # A module ran without gradients, in eval() mode.
+        self.evaluated = False
+        # Any module ran.
+        self.called = False
+        # A module in training mode ran with gradients, or a backward ran.
+        self.trains = False
+        self.backwards = 0
+        self.failed = False
+        # A fetch came between a forward and its backward, so it was for the step after.
+        self.fetched_ahead = False
+        # It evaluated before it trained, with no fetch of its own.
+        self.rolled_out = False
+        self.batch_shape: tuple[int, ...] = ()
 
     @property
     def only_evaluated(self) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from time import monotonic_ns
 from types import TracebackType
 
-from opentelemetry.trace import Span, StatusCode
+from opentelemetry.trace import Span
 
 from otel_torch._compiling import never_compile
 from otel_torch._faults import report_fault
@@ -18,7 +18,7 @@ from otel_torch._finished import Site
 from otel_torch._names import Kind, Phase
 from otel_torch._tracing.context import SPAN_KEY, get_context
 from otel_torch._tracing.loop import Loop
-from otel_torch._tracing.records import Instant, Parent, Record
+from otel_torch._tracing.records import Parent, Record
 from otel_torch._tracing.spans import Block, find_parent
 from otel_torch._tracing.tracer import Tracer, process, record_failure, this_thread
 
@@ -29,8 +29,8 @@ BACKWARD = Site(Phase.BACKWARD, Kind.PHASE)
 class PhaseSpan(Block):
     loop: Loop
     # Runs as the span ends, with the exception if there was one.
-    on_exit: Callable[[PhaseSpan, BaseException | None], None] | None = None
-    _was_nested = False
+    on_exit: Callable[[PhaseSpan, BaseException | None], None] | None
+    was_nested: bool
 
     @never_compile
     def __enter__(self) -> Span:
@@ -42,24 +42,31 @@ class PhaseSpan(Block):
     ) -> None:
         loop, record = self.loop, self.record
         loop.depth -= 1
-        this_thread.nested = self._was_nested
+        this_thread.nested = self.was_nested
         try:
             self.leave()
-            if error is not None and not record.finished:
-                record_failure(record, error)
+            if error is not None:
+                self._end_early(error)
             if self.on_exit is not None:
                 self.on_exit(self, error)
             if loop.updated_inside and not loop.depth:
                 _count_as_update(loop, record)
-            if error is not None and loop.pending is not None:
-                loop.pending.failed = record.status is StatusCode.ERROR
-            mark = record.start_mark and self.tracer.clock.mark_end(record.start_mark)
-            end = monotonic_ns(), mark
+            end = monotonic_ns(), record.start_mark and self.tracer.clock.mark_end(record.start_mark)
             if not record.discarded:
                 loop.passes.last_phase_end = end
             self.tracer.finish(record, end)
         except Exception:
             report_fault("ending a phase")
+
+    def _end_early(self, error: BaseException) -> None:
+        loop, record = self.loop, self.record
+        if record.site is DATA and isinstance(error, StopIteration):
+            record.discarded |= not record.exposed
+            if not loop.depth and not loop.by_hand:
+                with self.tracer.lock:
+                    loop.exhausted()
+        elif not record.finished and record_failure(record, error) and loop.pending is not None:
+            loop.pending.failed = True
 
 
 def current_loop() -> Loop | None:
@@ -92,65 +99,55 @@ def loop_in(tracer: Tracer) -> Loop:
 
 
 def begin_fetch(loop: Loop, iterator: object | None) -> PhaseSpan | None:
-    if this_thread.nested or _reads_ahead(loop):
+    if this_thread.nested or (not loop.stepped and _reads_ahead(loop)):
         return None
-    span = _begin(loop, DATA, lambda at: loop.fetch(at, iterator))
-    span.on_exit = _end_fetch
-    this_thread.nested = True
-    return span
+    return _begin(loop, DATA, True, loop.fetch, iterator)
 
 
 def begin_call(loop: Loop, site: Site, trains: bool, evaluates: bool) -> PhaseSpan:
     """An outermost module call, or a graph's replay."""
-    span = _begin(loop, site, lambda at: loop.call(at, trains, evaluates))
-    this_thread.nested = True
-    return span
+    return _begin(loop, site, True, loop.call, trains, evaluates)
 
 
 def begin_backward(loop: Loop) -> PhaseSpan:
-    tracer = loop.tracer
-    this_thread.uses_device = True
-    owner = _owner_of_forward(loop)
-    span = _begin(loop, BACKWARD, loop.backward if owner is None else owner.lend)
+    owner = None
+    if not loop.stepped:
+        this_thread.uses_device = True
+        owner = _owner_of_forward(loop)
+    span = _begin(loop, BACKWARD, True, loop.backward if owner is None else owner.lend)
     span.on_exit = _end_backward
-    this_thread.nested = True
-    tracer.backward, tracer.backward_loop = span.record, loop
+    loop.tracer.backward, loop.tracer.backward_loop = span.record, loop
     return span
 
 
-def begin_update(loop: Loop, site: Site, optimizer: int) -> PhaseSpan:
-    this_thread.uses_device = True
-    if not loop.depth:
-        loop.updates_in_the_open = True
-    elif not loop.updates_in_the_open:
-        loop.updated_inside = True  # a module whose call is the whole step, and not an inner loop's optimizer
-    return _begin(loop, site, lambda at: loop.update(at, optimizer))
+def begin_update(loop: Loop, site: Site, optimizer: int, has_closure: bool = False) -> PhaseSpan:
+    """Without a closure, a module that runs inside is the optimizer's own, such as its compiled graph."""
+    if not loop.updates_in_the_open:
+        this_thread.uses_device = True
+        # Inside a phase it is a module whose call is the whole step, and not an inner loop's optimizer.
+        loop.updates_in_the_open, loop.updated_inside = not loop.depth, loop.depth > 0
+    return _begin(loop, site, not has_closure, loop.update, optimizer)
 
 
-def _begin(loop: Loop, site: Site, place: Callable[[Instant], Parent]) -> PhaseSpan:
-    tracer = loop.tracer
+def _begin(loop: Loop, site: Site, nests: bool, place: Callable[..., Parent], *event: object) -> PhaseSpan:
+    """Every call on this path is paid for with cold caches, since a kernel has just run."""
+    tracer, thread = loop.tracer, this_thread
     span = PhaseSpan(tracer, site)
-    span.loop = loop
-    if this_thread.paused:
+    span.loop, span.on_exit, span.was_nested = loop, None, False
+    if thread.paused:
         span.record.discarded = True
-    at = monotonic_ns(), tracer.mark() if this_thread.uses_device else None
+    start, mark = at = monotonic_ns(), tracer.mark() if thread.uses_device else None
     if loop.depth or loop.by_hand:
         parent = find_parent(tracer, get_context().get(SPAN_KEY))
-        span._was_nested = this_thread.nested
+        span.was_nested = thread.nested
     else:
         with tracer.lock:
-            parent = place(at)
-    span.begin(get_context(), parent, *at)
+            parent = place(at, *event)
+    span.begin(get_context(), parent, start, mark)
     loop.depth += 1
+    if nests:
+        thread.nested = True
     return span
-
-
-def _end_fetch(span: PhaseSpan, error: BaseException | None) -> None:
-    if isinstance(error, StopIteration):
-        span.record.discarded |= not span.record.exposed
-        if not span.loop.depth and not span.loop.by_hand:
-            with span.tracer.lock:
-                span.loop.exhausted()
 
 
 def _end_backward(span: PhaseSpan, error: BaseException | None) -> None:
@@ -167,13 +164,13 @@ def _count_as_update(loop: Loop, phase: Record) -> None:
 
 def _reads_ahead(loop: Loop) -> bool:
     """Whether this thread only fetches for another. The step does not wait for those fetches."""
-    if loop.stepped or loop.thread is threading.main_thread() or (loop.pending and loop.pending.called):
+    if loop.thread is threading.main_thread() or (loop.pending and loop.pending.called):
         return False
     return any(other.expects_step for other in loop.tracer.loops)
 
 
 def _owner_of_forward(loop: Loop) -> Loop | None:
     """The loop whose forward this backward belongs to, if that ran on another thread."""
-    if loop.stepped or loop.pending is not None or loop.by_hand:
+    if loop.pending is not None or loop.by_hand:
         return None
     return next((other for other in loop.tracer.loops if other.by_hand or other.awaits_backward), None)

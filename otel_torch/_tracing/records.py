@@ -7,6 +7,7 @@ by `Tracer.locate`. A record belongs to the thread that began it until it is fin
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 from opentelemetry.trace import SpanContext
@@ -23,6 +24,7 @@ Parent: TypeAlias = "Record | Stretch | SpanContext | None"
 Instant: TypeAlias = tuple[int, Mark | None]
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Record(Timed):
     parent: Parent = None
     trace: Trace | None = None
@@ -38,41 +40,49 @@ class Record(Timed):
 class Trace:
     """This process's share of one trace."""
 
-    # `step`, `eval` or `other` if the ranks share the trace, each with a rank span as its `top`.
-    kind: str | None = None
-    # Names a shared trace alike on every rank. Unlike a step's number, it never repeats or changes.
-    key: str | None = None
-    number: int | None = None
-    numbered_by_hand: bool = False
+    def __init__(self) -> None:
+        # `step`, `eval` or `other` if the ranks share the trace, each with a rank span as its `top`.
+        self.kind: str | None = None
+        # Names a shared trace alike on every rank. Unlike a step's number, it never repeats or changes.
+        self.key: str | int | None = None
+        self.number: int | None = None
+        self.numbered_by_hand: bool = False
+        self.batch_shape: tuple[int, ...] = ()
 
-    # The span under which all the others lie, if there is one.
-    top: Record | None = None
-    # The application's or the remote span above.
-    above: SpanContext | None = None
-    linked: Sequence[Parent] = ()
-    # For every span, as an RPC's path.
-    attributes: Attributes | None = None
-    # For the rank span: values that are known only once the device has finished the step.
-    late_attributes: Callable[[], Attributes] | None = None
+        # The span under which all the others lie, if there is one.
+        self.top: Record | None = None
+        # The application's or the remote span above.
+        self.above: SpanContext | None = None
+        self.linked: Sequence[Parent] = ()
+        # For every span, as an RPC's path.
+        self.attributes: Attributes | None = None
+        # For the rank span: values that are known only once the device has finished the step.
+        self.late_attributes: Callable[[], Attributes] | None = None
 
-    # Both are bound as late as can be, and then never change.
-    trace_id: int = 0
-    sampled: bool | None = None
+        # Both are bound as late as can be, and then never change.
+        self.trace_id: int = 0
+        self.sampled: bool | None = None
 
-    # Whether new spans on its loop's thread go into it.
-    current: bool = False
-    # Its true end is unknown, so it ends with its last span.
-    ends_with_children: bool = False
-    # Why it is exported whatever sampling says.
-    kept: str | None = None
-    # The pipeline's state for it.
-    assembly: object = None
+        # Whether new spans on its loop's thread go into it.
+        self.current: bool = False
+        # Its true end is unknown, so it ends with its last span.
+        self.ends_with_children: bool = False
+        # Why it is exported whatever sampling says.
+        self.kept: str | None = None
+        # The pipeline's state for it.
+        self.assembly: object = None
+
+
+def above(parent: Parent) -> Record | SpanContext | None:
+    """The span that a child of `parent` hangs under, past stretches and discarded records."""
+    while parent is not None and not isinstance(parent, SpanContext):
+        if type(parent) is Record and not parent.discarded:
+            break
+        parent = parent.parent
+    return parent  # type: ignore[return-value]
 
 
 def nearest_record(parent: Parent) -> Record | None:
-    """The record that a child of `parent` hangs under, if that is one of ours."""
-    while parent is not None and not isinstance(parent, SpanContext):
-        if type(parent) is Record and not parent.discarded:
-            return parent
-        parent = parent.parent
-    return None
+    """The same, if that is one of ours."""
+    span = above(parent)
+    return span if type(span) is Record else None

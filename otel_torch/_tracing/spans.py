@@ -40,15 +40,15 @@ class Block(LiveSpan):
 
     device: Device = AUTOMATIC
     memory = False
-    _token: Any = None
     _peak: PeakWatch | None = None
-    _in_profiler: Any = None
 
     def __init__(self, tracer: Tracer, site: Site) -> None:
         self.tracer = tracer
         self.record = record = Record()
         record.site = site
         record.span_id = tracer.next_span_id()
+        self._token: Any = None
+        self._in_profiler: Any = None
 
     @never_compile
     def __enter__(self) -> Span:
@@ -67,8 +67,7 @@ class Block(LiveSpan):
         record, tracer = self.record, self.tracer
         record.parent = parent
         record.start = start
-        if mark is not None:
-            record.start_mark = mark
+        record.start_mark = mark
         tracer.open.add(record)
         self._token = attach(Context({**context, SPAN_KEY: self}))
         if process.profiler is not None:

@@ -25,18 +25,17 @@ if TYPE_CHECKING:
 
 
 class Stretch(Span):
-    # Set once, under the tracer's lock.
-    settled = False
-    parent: Parent = None
-    trace: Trace | None = None
-    # Until the loop has decided. The stretch may be settled before that, by `pin`.
-    pending: Pending | None = None
-    only_evaluated = True
-
     def __init__(self, loop: Loop, displaced: Span | None, at: Instant | None) -> None:
         self.loop = loop
         self.displaced: Span | None = beneath(displaced)
         self.at = at
+        # Set once, under the tracer's lock.
+        self.settled = False
+        self.parent: Parent = None
+        self.trace: Trace | None = None
+        # Until the loop has decided. The stretch may be settled before that, by `pin`.
+        self.pending: Pending | None = None
+        self.only_evaluated = True
 
     @property
     def live(self) -> bool:
@@ -48,7 +47,7 @@ class Stretch(Span):
     def settle(self, trace: Trace | None) -> None:
         """Put it in `trace`, or with None back under the span that it displaced. The first call holds."""
         if not self.settled:
-            parent = self.caller()
+            parent = None if self.displaced is None else parent_from(self.displaced)
             if trace is not None and (parent is None or not lies_in(parent, trace)):
                 parent = trace.top
             self.parent, self.trace, self.at = parent, trace, None

@@ -39,17 +39,18 @@ _NOT_FAILURES = ("GeneratorExit", "StopIteration", "StopAsyncIteration", "_StopR
 class _Process:
     """Where entry points find the tracer at call time, so that none of them holds it."""
 
-    tracer: Tracer | None = None
-    # Starts tracing in the child of a traced process, when it first needs a span.
-    wake: Callable[[], Tracer | None] | None = None
-    has_traced = False
-    # A notebook runs plain code under an event loop.
-    in_notebook = False
-    between_cells = False
-    busy_since = 0
-    clock = DeviceClock()
-    # Set while torch.profiler is recording: enters a named range in its timeline.
-    profiler: Callable[[str], Any] | None = None
+    def __init__(self) -> None:
+        self.tracer: Tracer | None = None
+        # Starts tracing in the child of a traced process, when it first needs a span.
+        self.wake: Callable[[], Tracer | None] | None = None
+        self.has_traced = False
+        # A notebook runs plain code under an event loop.
+        self.in_notebook = False
+        self.between_cells = False
+        self.busy_since = 0
+        self.clock = DeviceClock()
+        # Set while torch.profiler is recording: enters a named range in its timeline.
+        self.profiler: Callable[[str], Any] | None = None
 
 
 class _Thread(threading.local):

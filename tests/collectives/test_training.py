@@ -99,7 +99,6 @@ def test_a_mesh_over_the_whole_job_names_its_dimension(trained):
     assert {said(span, "mesh_dim") for span in spans.of_kind("collective")} == {"dp"}
 
 
-@pytest.mark.xfail(strict=True, reason="the loop leaves a loss with no fetch before it to whatever follows")
 def test_the_last_stages_evaluation_keeps_its_last_loss(exported):
     import torch
 

@@ -23,7 +23,8 @@ def span(site=_PHASE, parent_id=0, **fields):
     made = SpanData()
     made.site, made.span_id, made.parent_id = site, next(_ids), parent_id
     made.start = made.end = time.monotonic_ns()
-    vars(made).update(fields)
+    for field, value in fields.items():
+        setattr(made, field, value)
     return made
 
 

@@ -73,6 +73,12 @@ SCRIPT = """
                 otel_torch.shutdown()
         results[name] = [losses, graphs[:], dict(counters["frames"]), sum(counters["graph_break"].values())]
 
+    # A backend may return the graph as a module, which is part of the compiled function and no forward.
+    otel_torch.configure(directory=f"function {sys.argv[1]}", run_id="function", print_summary=False)
+    with otel_torch.span("call"):
+        torch.compile(lambda x: x.sin() + 1, backend=lambda module, _: module)(torch.ones(1))
+    otel_torch.shutdown()
+
     # They share one wrapper's code, which must not count against the limit on recompilations.
     for index in range(12):
         scope = {}
@@ -101,3 +107,8 @@ def test_same_graphs_and_right_steps(runs, case):
     ranks = read_directory(directory / case).of_kind("rank")
     phases = [[span.name for span in rank.children] for rank in ranks]
     assert phases == [["data", "forward", "backward", "optimizer"]] * 3
+
+
+@pytest.mark.xdist_group("compiled")
+def test_a_compiled_graph_is_no_forward(runs):
+    assert read_directory(runs[2] / "function on").trees() == ["call"]

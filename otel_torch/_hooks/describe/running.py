@@ -151,7 +151,7 @@ def _is_checkpointed(part: _Part) -> bool:
 def _precision(parts: list[_Part]) -> str:
     found = []
     for part in parts:
-        policies = [group.mp_policy for group in _fsdp_groups(part)]
+        policies = [part.module._get_fsdp_state()._mp_policy] if _fsdp_groups(part) else []
         if part.classes & {"DistributedDataParallel", "FullyShardedDataParallel"}:
             policies.append(part.module.mixed_precision)
         for policy in policies:
