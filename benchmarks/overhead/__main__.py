@@ -4,7 +4,8 @@
 
 Every arm runs in a process of its own, in pairs of rounds: one traced, one not, in alternating order. CPU
 time is that of all the process's threads, up to a flush, with a receiver in another process. A figure is the
-median of the pairs, with its 95% interval. The arm `none` traces nothing, so it shows the noise.
+median of the pairs, with its 95% interval. The arm `none` traces nothing, so it shows the noise,
+and `by-hand` is otel-torch without hooks.
 torchtel and traceml-ai run only if `make .venv-peers/.installed` has made their environment.
 """
 
@@ -22,7 +23,7 @@ from receiver import Receiver, free_port
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 PEERS = ROOT / ".venv-peers" / "bin"
-ARMS = ("none", "otel-torch", "sdk", "torch.profiler", "torchtel", "traceml-ai")
+ARMS = ("none", "otel-torch", "by-hand", "sdk", "torch.profiler", "torchtel", "traceml-ai")
 WORKLOADS = {
     "mlp": "784-512-256-10 MLP, batch 64",
     "lora": "the same with LoRA",
@@ -44,6 +45,9 @@ class Bench:
             "BENCHMARK_JOB": json.dumps(job),
             "PYTHONPATH": f"{HERE}{os.pathsep}{ROOT}",
             "OMP_NUM_THREADS": "1",
+            # Or whether the heap shrinks after each step, which is chance, would swamp what we measure.
+            "MALLOC_TRIM_THRESHOLD_": str(2**30),
+            "MALLOC_MMAP_THRESHOLD_": str(2**25),
             "GLOO_SOCKET_IFNAME": "lo",
             **(env or {}),
         }
@@ -123,7 +127,7 @@ def main():
     parser.add_argument("--arms", type=lambda text: text.split(","), help=f"of {', '.join(ARMS)}")
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default all")
     arguments = parser.parse_args()
-    arms = arguments.arms or (ARMS if PEERS.exists() else ARMS[:4])
+    arms = arguments.arms or (ARMS if PEERS.exists() else ARMS[:-2])
     if unknown := {*arguments.sections, *arms} - {*SECTIONS, *ARMS}:
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
     with Receiver() as receiver, tempfile.TemporaryDirectory() as directory:

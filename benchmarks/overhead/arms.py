@@ -68,33 +68,54 @@ class OtelTorch(Untraced):
         flush_otel_torch(self.otel_torch)
 
 
+def by_hand(work, steps, step_span, span):
+    batches = work.batches(steps)
+    for step in range(steps):
+        with step_span(step):
+            with span("data"):
+                batch, target = next(batches)
+            with span("forward"):
+                output = work.model(batch)
+            with span("loss"):
+                loss = work.criterion(output, target)
+            with span("backward"):
+                loss.backward()
+            with span("optimizer"):
+                work.optimizer.step()
+            work.optimizer.zero_grad()
+
+
+class OtelTorchByHand(Untraced):
+    """The same seven spans from `step` and `span`, with no hooks."""
+
+    def __init__(self, work):
+        self.work, self.otel_torch = work, start_otel_torch()
+
+    def run(self, steps):
+        by_hand(self.work, steps, self.otel_torch.step, self.otel_torch.span)
+        flush_otel_torch(self.otel_torch)
+
+
 class Sdk(Untraced):
-    """The spans that otel-torch makes of one process's step, written by hand."""
+    """The seven spans that otel-torch makes of one process's step, with the attributes that each has."""
 
     def __init__(self, work):
         self.work, self.provider = work, sdk_provider()
         self.tracer = self.provider.get_tracer("benchmark")
+        self.attributes = {"torch.rank": 0, "torch.node.id": 0, "torch.kind": "phase", "torch.clock": "host"}
 
     def run(self, steps):
-        work, batches = self.work, self.work.batches(steps)
-        for step in range(steps):
-            with self.span("step", step), self.span("rank 0", step):
-                with self.span("data", step):
-                    batch, target = next(batches)
-                with self.span("forward", step):
-                    output = work.model(batch)
-                with self.span("loss", step):
-                    loss = work.criterion(output, target)
-                with self.span("backward", step):
-                    loss.backward()
-                with self.span("optimizer", step):
-                    work.optimizer.step()
-                work.optimizer.zero_grad()
+        by_hand(self.work, steps, self.step, self.span)
         self.provider.force_flush()
 
-    def span(self, name, step):
-        attributes = {"torch.rank": 0, "torch.node.id": 0, "torch.kind": "phase", "torch.clock": "host"}
-        return self.tracer.start_as_current_span(name, attributes={**attributes, "torch.step": step})
+    @contextlib.contextmanager
+    def step(self, number):
+        self.attributes["torch.step"] = number
+        with self.span("step"), self.span("rank 0"):
+            yield
+
+    def span(self, name):
+        return self.tracer.start_as_current_span(name, attributes=self.attributes)
 
 
 class Profiler(Untraced):
@@ -146,6 +167,7 @@ class TraceMl(Untraced):
 ARMS = {
     "none": Untraced,
     "otel-torch": OtelTorch,
+    "by-hand": OtelTorchByHand,
     "sdk": Sdk,
     "torch.profiler": Profiler,
     "torchtel": Torchtel,

@@ -34,7 +34,7 @@ class Work:
             dist.init_process_group("gloo")
             self.model = nn.parallel.DistributedDataParallel(self.model)
         # A rate this low keeps the gradients, and so the time of a step, the same throughout.
-        self.optimizer = torch.optim.Adam([p for p in self.model.parameters() if p.requires_grad], lr=1e-9)
+        self.optimizer = torch.optim.SGD([p for p in self.model.parameters() if p.requires_grad], lr=1e-9)
         self.criterion = nn.CrossEntropyLoss()
         self.batch = torch.randn(size, widths[0]), torch.randint(10, (size,))
 
@@ -58,7 +58,7 @@ def cpu_us(run, steps):
 
 
 def main(workload, name):
-    pairs, steps = (2, 10) if job.QUICK else (10 if name == "torch.profiler" else 40, 150)
+    pairs, steps = (2, 10) if job.QUICK else (10 if name == "torch.profiler" else 50, 100)
     torch.set_flush_denormal(True)
     work = Work(workload)
     arms.plain(work, steps)

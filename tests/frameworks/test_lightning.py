@@ -9,7 +9,7 @@ import torch
 import otel_torch
 from tests import simcuda
 from tests.frameworks.support import needs, outline, steps_of, top_of
-from tests.guest.manual import example
+from tests.support.manual import example
 from tests.support.traces import read_directory
 
 pytestmark = [*needs("lightning"), pytest.mark.filterwarnings("ignore:::lightning")]

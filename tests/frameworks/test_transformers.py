@@ -8,7 +8,7 @@ import pytest
 import otel_torch
 from tests.frameworks.data import Examples, Stream
 from tests.frameworks.support import needs, outline, steps_of, top_of, torchrun
-from tests.guest.manual import example
+from tests.support.manual import example
 from tests.support.traces import read_directory
 
 pytestmark = needs("transformers", "accelerate", "peft")

@@ -1,6 +1,6 @@
 import re
 
-from tests.guest.manual import example
+from tests.support.manual import example
 from tests.support.processes import ROOT
 
 PAGE = "existing-stacks.md"
