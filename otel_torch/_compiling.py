@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from types import CodeType
 from typing import Any, TypeVar
 
@@ -23,6 +24,23 @@ _unmarked: dict[CodeType, bool] = {}
 def is_dynamo_compiling() -> bool:
     """Replaced by torch's own, which dynamo knows by identity. Always call it through this module."""
     return False
+
+
+class _Yielding:
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __enter__(self) -> object:
+        return self._value
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
+# What `span` and `step` give while being compiled: dynamo can resume after a graph break inside it.
+null_context: Callable[[Any], AbstractContextManager[Any]] = nullcontext
+# An older dynamo takes `nullcontext(x)` to yield None, on which `as span` would fail.
+_FAITHFUL_NULL_CONTEXT = "2.14"
 
 
 def never_compile(function: _F) -> _F:
@@ -41,11 +59,13 @@ def transparent(function: _F) -> _F:
 
 def connect() -> None:
     """Apply the marks, if torch has been imported."""
-    global is_dynamo_compiling
+    global is_dynamo_compiling, null_context
     torch = sys.modules.get("torch")
     if torch is None or not hasattr(torch, "compiler"):
         return
     is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+    if torch.__version__ < _FAITHFUL_NULL_CONTEXT:
+        null_context = _Yielding
     try:
         frames = torch._C._dynamo.eval_frame
         while _unmarked:

@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from otel_torch._cli.flags import add_setting_flags, flag_variables
+from otel_torch._cli.witness import Witness
 from otel_torch._launched import MARKER_VARIABLE
 from otel_torch._settings import sdk_disabled
 
@@ -43,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def run_traced(command: Sequence[str], variables: Mapping[str, str]) -> int:
     """Returns the exit code, or minus the signal that ended the command."""
-    with tempfile.NamedTemporaryFile(prefix="otel-torch-") as marker:
+    with tempfile.NamedTemporaryFile(prefix="otel-torch-") as marker, Witness(_PASSED_ON) as witness:
         path = os.pathsep.join(filter(None, [str(_BOOTSTRAP), os.environ.get("PYTHONPATH")]))
         environment = {**os.environ, **variables, "PYTHONPATH": path, MARKER_VARIABLE: marker.name}
         try:
@@ -53,7 +54,7 @@ def run_traced(command: Sequence[str], variables: Mapping[str, str]) -> int:
             hint = "; to run a script, put `python` before it" if command[0].endswith(".py") else ""
             print(f"otel-torch: cannot run {command[0]}: {error.strerror}{hint}", file=sys.stderr)
             return 127 if isinstance(error, FileNotFoundError) else 126
-        code = _wait_for(child)
+        code = _wait_for(child, witness)
         if not marker.read() and not sdk_disabled():
             print(
                 "otel-torch: nothing was traced on this machine. No process ran a module, a loader or a "
@@ -63,10 +64,10 @@ def run_traced(command: Sequence[str], variables: Mapping[str, str]) -> int:
     return code
 
 
-def _wait_for(child: subprocess.Popen[bytes]) -> int:
+def _wait_for(child: subprocess.Popen[bytes], witness: Witness) -> int:
     def pass_on(number: int, frame: object) -> None:
-        # The terminal sends Ctrl-C to the child as well, and a second one would cut its clean-up short.
-        if number not in (signal.SIGINT, signal.SIGQUIT) or not _in_foreground():
+        # A second Ctrl-C or SIGTERM would cut the command's clean-up short.
+        if not witness.also_got(number):
             child.send_signal(number)
 
     previous = {number: signal.signal(number, pass_on) for number in _PASSED_ON}
@@ -75,12 +76,6 @@ def _wait_for(child: subprocess.Popen[bytes]) -> int:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-
-
-def _in_foreground() -> bool:
-    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
 
 
 def _die_of(number: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import CellType
@@ -12,6 +13,7 @@ from otel_torch import _compiling
 from otel_torch._compiling import never_compile, transparent
 from otel_torch._faults import report_fault
 from otel_torch._hooks.patches import Patches
+from otel_torch._tracing.phases import recover
 
 Function: TypeAlias = Callable[..., Any]
 # Takes a call's arguments, and gives its span or None.
@@ -25,11 +27,15 @@ def spanning(patches: Patches, span_for: SpanFor) -> Callable[[Function], Functi
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if _compiling.is_dynamo_compiling():
                 return function(*args, **kwargs)
-            span = guarded(span_for, args, kwargs) if patches.active else None
-            if span is None:
-                return function(*args, **kwargs)
-            with span:
-                return function(*args, **kwargs)
+            try:
+                span = guarded(span_for, args, kwargs) if patches.active else None
+                if span is None:
+                    return function(*args, **kwargs)
+                with span:
+                    return function(*args, **kwargs)
+            except KeyboardInterrupt:
+                recover()
+                raise
 
         return wrapper
 
@@ -53,8 +59,9 @@ def wrap_inside(patches: Patches, decorated: Any, make_wrapper: Callable[[Functi
     """
     cell = wrapped_cell(decorated)
     original = cell.cell_contents
-    cell.cell_contents = _StandIn(original, transparent(make_wrapper(original)))
-    patches.on_undo(lambda: setattr(cell, "cell_contents", original))
+    if type(original) is not _StandIn:
+        cell.cell_contents = _StandIn(original, transparent(make_wrapper(original)))
+        patches.on_undo(lambda: setattr(cell, "cell_contents", original))
 
 
 def wrapped_cell(decorated: Any) -> CellType:
@@ -76,6 +83,10 @@ class _StandIn:
     @transparent
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._wrapper(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Function, tuple[object, ...]]:
+        """A class that is pickled by value takes the original along, and nothing of ours."""
+        return operator.getitem, ((self._original,), 0)
 
     def __eq__(self, other: object) -> bool:
         return other is self or other == self._original

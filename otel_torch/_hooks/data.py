@@ -12,7 +12,7 @@ from otel_torch._hooks.batches import note_batch
 from otel_torch._hooks.calls import guarded
 from otel_torch._hooks.patches import Patches
 from otel_torch._settings import HookSettings
-from otel_torch._tracing.phases import PhaseSpan, begin_fetch, current_loop
+from otel_torch._tracing.phases import PhaseSpan, begin_fetch, current_loop, recover
 
 
 def install(patches: Patches, settings: HookSettings) -> None:
@@ -25,13 +25,17 @@ def as_fetch(fetch: Callable[..., Any], patches: Patches, of_iterator: bool) -> 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if _compiling.is_dynamo_compiling():
             return fetch(*args, **kwargs)
-        span = guarded(_begin, args[0] if of_iterator else None) if patches.active else None
-        if span is None:
-            return fetch(*args, **kwargs)
-        with span:
-            batch = fetch(*args, **kwargs)
-            guarded(note_batch, span.loop, batch)
-        return batch
+        try:
+            span = guarded(_begin, args[0] if of_iterator else None) if patches.active else None
+            if span is None:
+                return fetch(*args, **kwargs)
+            with span:
+                batch = fetch(*args, **kwargs)
+                guarded(note_batch, span.loop, batch)
+            return batch
+        except KeyboardInterrupt:
+            recover()
+            raise
 
     return wrapper
 

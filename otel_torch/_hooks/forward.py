@@ -25,7 +25,7 @@ from otel_torch._hooks.patches import Patches
 from otel_torch._hooks.wrappers import class_name, unwrap, wrapped_child
 from otel_torch._names import Kind, Phase
 from otel_torch._settings import HookSettings
-from otel_torch._tracing.phases import PhaseSpan, begin_call, current_loop
+from otel_torch._tracing.phases import PhaseSpan, begin_call, current_loop, recover
 from otel_torch._tracing.tracer import this_thread
 
 _DYNAMO_MODULES = ("torch._dynamo.utils", "torch._dynamo.variables.nn_module")
@@ -36,11 +36,15 @@ def install(patches: Patches, settings: HookSettings) -> None:
         def wrapper(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if _compiling.is_dynamo_compiling() or this_thread.nested:
                 return call(module, *args, **kwargs)
-            span = _begin(module, args or kwargs) if patches.active else None
-            if span is None:
-                return call(module, *args, **kwargs)
-            with span:
-                return call(module, *args, **kwargs)
+            try:
+                span = _begin(module, args or kwargs) if patches.active else None
+                if span is None:
+                    return call(module, *args, **kwargs)
+                with span:
+                    return call(module, *args, **kwargs)
+            except KeyboardInterrupt:
+                recover()
+                raise
 
         return wrapper
 

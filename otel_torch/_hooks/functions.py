@@ -86,9 +86,14 @@ def _patch(target: SpanTarget, module: ModuleType, patches: Patches) -> bool:
     except AttributeError:
         return False
     function = original.__func__ if isinstance(original, (staticmethod, classmethod)) else original
-    if isinstance(function, type) or not callable(function):
-        return False
+    if not (inspect.isroutine(function) and callable(function)):
+        # Whoever uses a class or a callable object needs more of it than its call.
+        warn_once("%s:%s is not a function, so it has no spans", target.module, target.qualname)
+        return True
     wrapper = _as_data(function, patches) if target.name == Phase.DATA else traced(target.name)(function)
+    for method in ("cache_clear", "cache_info"):
+        if hasattr(function, method):
+            setattr(wrapper, method, getattr(function, method))
     patches.set(owner, name, wrapper if function is original else type(original)(wrapper))
     # Those that have imported it by name.
     for other in list(sys.modules.values()) if not path else ():

@@ -17,6 +17,7 @@ from otel_torch import _compiling, _names
 from otel_torch._compiling import never_compile
 from otel_torch._faults import report_fault
 from otel_torch._finished import Site
+from otel_torch._hooks.calls import spanning
 from otel_torch._hooks.eager import in_backward
 from otel_torch._hooks.patches import Patches
 from otel_torch._names import Cause, Kind, Phase
@@ -95,21 +96,8 @@ def install(patches: Patches, settings: HookSettings) -> None:
 
         return wrapper
 
-    def wrap_replay(replay: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapper(graph: torch.cuda.CUDAGraph, /, *args: Any, **kwargs: Any) -> Any:
-            # Inside a forward or a backward, as with `make_graphed_callables`, that phase times it.
-            if _compiling.is_dynamo_compiling() or this_thread.nested:
-                return replay(graph, *args, **kwargs)
-            span = _begin_replay(graph) if patches.active else None
-            if span is None:
-                return replay(graph, *args, **kwargs)
-            with span:
-                return replay(graph, *args, **kwargs)
-
-        return wrapper
-
     patches.wrap(torch.cuda.CUDAGraph, "capture_begin", wrap_begin)
-    patches.wrap(torch.cuda.CUDAGraph, "replay", wrap_replay)
+    patches.wrap(torch.cuda.CUDAGraph, "replay", spanning(patches, _begin_replay))
     # Newer versions can also end a capture in two halves.
     for name in ("capture_end", "capture_end_post"):
         if hasattr(torch.cuda.CUDAGraph, name):
@@ -139,23 +127,19 @@ def _end_capture() -> None:
         report_fault("tracing a graph's capture")
 
 
-@never_compile
-def _begin_replay(graph: torch.cuda.CUDAGraph) -> PhaseSpan | None:
-    try:
-        loop = None if in_backward() else current_loop()
-        if loop is None:
-            return None
-        contents = _contents.get(graph, _UNKNOWN)
-        if contents.optimizer is not None:
-            return begin_update(loop, _GRAPH, contents.optimizer)
-        if _may_be_a_whole_step(contents, loop):
-            return begin_update(loop, _GRAPH, id(graph))
-        # Wherever it runs, a replay is work for a device.
-        this_thread.uses_device = True
-        return begin_call(loop, _GRAPH, contents.trains, contents.evaluates and not contents.trains)
-    except Exception:
-        report_fault("tracing a graph's replay")
+def _begin_replay(args: tuple[Any, ...], kwargs: dict[str, Any]) -> PhaseSpan | None:
+    # Inside a forward or a backward, as with `make_graphed_callables`, that phase times it.
+    loop = None if this_thread.nested or in_backward() else current_loop()
+    if loop is None:
         return None
+    contents = _contents.get(args[0], _UNKNOWN)
+    if contents.optimizer is not None:
+        return begin_update(loop, _GRAPH, contents.optimizer)
+    if _may_be_a_whole_step(contents, loop):
+        return begin_update(loop, _GRAPH, id(args[0]))
+    # Wherever it runs, a replay is work for a device.
+    this_thread.uses_device = True
+    return begin_call(loop, _GRAPH, contents.trains, contents.evaluates and not contents.trains)
 
 
 def _may_be_a_whole_step(contents: Contents, loop: Loop) -> bool:

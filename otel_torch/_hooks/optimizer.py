@@ -7,8 +7,7 @@ cost more, fire twice for a subclass and never under `torch.compile`.
 
 from __future__ import annotations
 
-import functools
-import weakref
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,7 +19,7 @@ from otel_torch._caching import cached
 from otel_torch._compiling import never_compile, transparent
 from otel_torch._faults import report_fault
 from otel_torch._finished import Site
-from otel_torch._hooks.calls import Function, spanning, wrapped_cell
+from otel_torch._hooks.calls import Function, spanning, wrap_inside, wrapped_cell
 from otel_torch._hooks.eager import is_plain_call, is_tracing
 from otel_torch._hooks.patches import Patches
 from otel_torch._hooks.wrappers import class_name
@@ -31,8 +30,6 @@ from otel_torch._tracing.phases import PhaseSpan, begin_update, current_loop
 from otel_torch._tracing.spans import Block
 from otel_torch._tracing.steps import number_step
 from otel_torch._tracing.tracer import process
-
-_ours: weakref.WeakSet[Function] = weakref.WeakSet()
 
 
 def install(patches: Patches, settings: HookSettings) -> None:
@@ -77,16 +74,9 @@ def _subclasses(kind: type[Optimizer]) -> Iterator[type[Optimizer]]:
 
 
 def _patch_inside(hooked: Any, patches: Patches) -> None:
-    """Not by `wrap_inside`, whose stand-in dynamo would trace differently."""
-    try:
-        cell = wrapped_cell(hooked)
-    except AttributeError:
-        return  # a subclass that claims to be hooked, to be left alone
-    step = cell.cell_contents
-    if step not in _ours:
-        wrapper = cell.cell_contents = functools.update_wrapper(transparent(as_update(step, patches)), step)
-        _ours.add(wrapper)
-        patches.on_undo(lambda: setattr(cell, "cell_contents", step))
+    # A subclass may claim to be hooked, to be left alone.
+    with contextlib.suppress(AttributeError):
+        wrap_inside(patches, hooked, spanning(patches, _of_optimizer))
 
 
 def _of_optimizer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Block | None:

@@ -19,6 +19,10 @@ class Patches:
         self.active = True
         self._undo: list[Callable[[], object]] = []
 
+    def __reduce__(self) -> tuple[type[Patches], tuple[()], dict[str, bool]]:
+        """A wrapper that is pickled by value arrives as one that does nothing."""
+        return Patches, (), {"active": False}
+
     def wrap(self, owner: object, name: str, make_wrapper: Callable[[Any], Callable[..., Any]]) -> Any:
         """Replace a function or method with `make_wrapper(original)`, which dynamo will not compile."""
         original = getattr(owner, name)

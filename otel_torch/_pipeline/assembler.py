@@ -6,6 +6,8 @@ from collections.abc import Callable
 from time import monotonic_ns
 from typing import cast
 
+from otel_torch._export.ledger import Dropped
+from otel_torch._faults import report_fault
 from otel_torch._names import PAUSE_CAUSE, Cause, Kind
 from otel_torch._pacing import Pacer
 from otel_torch._pipeline.assembly import Assembly
@@ -18,20 +20,26 @@ from otel_torch._tracing.tracer import Tracer
 _PATIENCE_NS = 2_000_000_000
 # Before the first step: how long a model's call may still turn out to be part of one.
 _FIRST_STEP_PATIENCE_NS = 3_000_000_000
-_FIRST_UPDATE_PATIENCE_NS = 60_000_000_000
+# How long any span waits for an update or a fetch to show where it belongs.
+_UPDATE_PATIENCE_NS = 60_000_000_000
 # How long spans wait for the ranks to meet, which gives them their run and their folder.
 _MEETING_PATIENCE_NS = 30_000_000_000
+# A loop holds the lock for microseconds, unless a signal handler has interrupted it.
+_LOCK_PATIENCE_S = 0.1
 # The most records that wait for any one reason, at about 300 bytes each.
 _MAX_WAITING = 10_000
 # A piece of work that fits between two of the pacer's rests.
 _PIECE = 64
 # Past the first we stop resting; past the second, new traces are dropped whole.
 _BEHIND, _OVERWHELMED = 10_000, 100_000
+_OVERLOADED = "overloaded"
 _NO_ASSEMBLY = Assembly()
 
 
 class Assembler:
-    def __init__(self, tracer: Tracer, releaser: Releaser, pacer: Pacer, shed: Callable[[int], None]) -> None:
+    def __init__(
+        self, tracer: Tracer, releaser: Releaser, pacer: Pacer, shed: Callable[[int, str], None]
+    ) -> None:
         self._tracer = tracer
         self._releaser = releaser
         self._pacer = pacer
@@ -74,17 +82,27 @@ class Assembler:
         # Second, because a step is closed only after its spans have been settled.
         now = monotonic_ns()
         undecided, self._undecided = self._undecided, []
+        everything = flushing or len(undecided) > _MAX_WAITING
         for record in self._pacer.paced(undecided):
-            if flushing or len(undecided) > _MAX_WAITING or _is_overdue(record, now):
-                self._tracer.locate(record, insist=True)
+            if (everything or _is_overdue(record, now)) and not self._pin(record):
+                break
         for start in range(0, len(undecided), _PIECE):
             self._take(undecided[start : start + _PIECE], shedding=False)
         if self._shed_count:
-            self._shed(self._shed_count)
+            self._shed(self._shed_count, _OVERLOADED)
             self._shed_count = 0
 
         if flushing or self._knows_its_run(now):
             self._release_ready(now, flushing)
+
+    def _pin(self, record: Record) -> bool:
+        if not self._tracer.lock.acquire(timeout=_LOCK_PATIENCE_S):
+            return False
+        try:
+            self._tracer.locate(record, insist=True)
+        finally:
+            self._tracer.lock.release()
+        return True
 
     def _take(self, records: list[Record], shedding: bool) -> None:
         current, assembly = None, _NO_ASSEMBLY
@@ -99,6 +117,7 @@ class Assembler:
                 current, assembly = trace, self._assembly_of(trace, record, shedding)
             if assembly.shed:
                 self._shed_count += 1
+                record.parent = None
                 continue
             if record is trace.top:
                 assembly.closed = True
@@ -137,12 +156,21 @@ class Assembler:
                 continue  # the device is nearly there, and the clock gives up on one that hangs
             due = assembly.closed or now - assembly.since > _PATIENCE_NS or len(assembly.ready) > _MAX_WAITING
             if flushing or due:
-                self._releaser.release(trace, assembly, flushing)
+                self._release(trace, assembly, flushing)
                 assembly.since = now
                 if not (assembly.unresolved or assembly.held or assembly.folds):
                     assembly.since = 0
                     del self._active[trace]
                 self._pacer.breathe()
+
+    def _release(self, trace: Trace, assembly: Assembly, flushing: bool) -> None:
+        count = len(assembly.ready)
+        try:
+            self._releaser.release(trace, assembly, flushing)
+        except Exception:
+            assembly.ready = []
+            self._shed(count, Dropped.FAULT)
+            report_fault("assembling a trace")
 
     def _knows_its_run(self, now: int) -> bool:
         if self._meet_by is None or not self._active:
@@ -165,8 +193,10 @@ def _is_overdue(record: Record, now: int) -> bool:
     if stretch is None or now - record.end < _FIRST_STEP_PATIENCE_NS:
         return False
     loop, pending = stretch.loop, stretch.pending
-    if pending is None or not loop.thread.is_alive():
+    if pending is None or not loop.is_alive or now - record.end > _UPDATE_PATIENCE_NS:
         return True
+    if not loop.tracer.steps.detecting:
+        return pending.called
     if loop.stepped:
         return pending.trains and loop.passes.step is None
-    return not pending.trains or now - record.end > _FIRST_UPDATE_PATIENCE_NS
+    return not pending.trains

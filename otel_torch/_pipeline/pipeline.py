@@ -43,7 +43,7 @@ class Pipeline:
         self._delivery = delivery
         self._pacer = Pacer()
         self._releaser = Releaser(tracer, observers, left_out, self._pacer)
-        self._assembler = Assembler(tracer, self._releaser, self._pacer, self._shed)
+        self._assembler = Assembler(tracer, self._releaser, self._pacer, delivery.shed)
         self._stalls = StallWatch(tracer)
         self._requests: deque[_Request] = deque()
         self._wake = threading.Event()
@@ -124,11 +124,8 @@ class Pipeline:
 
     def _rest_ended_threads(self) -> None:
         tracer = self._tracer
-        if ended := [loop for loop in tracer.loops if not loop.thread.is_alive()]:
+        if ended := [loop for loop in tracer.loops if not loop.is_alive]:
             with tracer.lock:
                 tracer.loops = [loop for loop in tracer.loops if loop not in ended]
                 for loop in ended:
                     loop.rest(final=True)
-
-    def _shed(self, count: int) -> None:
-        self._delivery.shed(count, "overloaded")

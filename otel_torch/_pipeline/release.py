@@ -42,7 +42,13 @@ class Releaser:
         self._tops: Tops | None = None
 
     def release(self, trace: Trace, assembly: Assembly, flushing: bool) -> None:
+        records, is_whole = assembly.ready, assembly.closed and not assembly.top_released
         self._release(trace, assembly, flushing)
+        if not is_whole:
+            # A callback that schedules itself would otherwise keep all its forebears.
+            for record in records:
+                if not record.discarded:
+                    record.parent = None
         if assembly.top_released:
             # The two refer to each other, which would leave every trace to the garbage collector.
             trace.top = _RELEASED

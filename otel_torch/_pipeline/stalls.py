@@ -59,7 +59,7 @@ class StallWatch:
     def _stuck_loop(self) -> Loop | None:
         if process.between_cells:
             return None
-        loops = [loop for loop in self._tracer.loops if loop.thread.is_alive()]
+        loops = [loop for loop in self._tracer.loops if loop.is_alive]
         # Peers may be waiting for a rank wherever it is.
         has_peers = default_group() is not None and self._tracer.identity.source().world_size > 1
         return next((loop for loop in loops if loop.under_way or (has_peers and loop.stepped)), None)

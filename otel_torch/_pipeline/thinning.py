@@ -23,6 +23,8 @@ _SPAN_BYTES = 450
 _HOST_SPAN_BYTES, _DEVICE_SPAN_BYTES = 190, 320
 _ATTRIBUTE_BYTES = 12
 
+# Until it is known which span takes its children.
+_LEFT_OUT = -1
 _FOLDED = (Kind.PHASE, Kind.MODULE)
 # The first to go come first. Phases and stalls never do.
 _EXPENDABLE = (Kind.OP, Kind.MODULE, Kind.COLLECTIVE, Kind.USER, Kind.RPC, Kind.PAUSE)
@@ -53,14 +55,16 @@ class Thinner:
             complete = {record.span_id for record in records}
             for key in [key for key in assembly.folds if last or key[0] in complete]:
                 records.append(assembly.folds.pop(key))
-        records = self._fit(trace, assembly, records, room)
-        for record in records:
-            if replacement := _replacement(record):
-                record.parent_id = replacement
+        kept = self._fit(trace, assembly, records, room)
+        # Ids count up, so parents come before their children.
+        for record in self._pacer.paced(sorted(records, key=attrgetter("span_id"))):
+            record.parent_id = _replacement(record) or record.parent_id
+            if record.replaced_by == _LEFT_OUT:
+                record.replaced_by = record.parent_id
             # A child that leaves first needs its parent to follow.
             if (parent := nearest_record(record.parent)) and not parent.replaced_by:
                 parent.exposed = True
-        return records
+        return kept
 
     def _fold(self, assembly: Assembly, records: list[Record]) -> list[Record]:
         calls = assembly.calls = assembly.calls or {}
@@ -121,7 +125,7 @@ class Thinner:
                     break
                 if record.site.kind == kind and not _is_needed(record):
                     total -= weights.pop(record)
-                    record.replaced_by = -1
+                    record.replaced_by = _LEFT_OUT
                     assembly.left_out_spans += 1
                     parent = nearest_record(record.parent)
                     if parent is None or parent.site.kind != kind:
@@ -140,9 +144,7 @@ def _is_needed(record: Record) -> bool:
 def _replacement(record: Record) -> int:
     """The id of the span that takes the record in, if its parent is not sent; otherwise 0."""
     parent = nearest_record(record.parent)
-    if parent is None or not parent.replaced_by:
-        return 0
-    return parent.replaced_by if parent.replaced_by > 0 else _replacement(parent) or parent.parent_id
+    return 0 if parent is None else parent.replaced_by
 
 
 def _weight(record: Record, trace: Trace) -> float:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 from time import monotonic_ns
 
 from otel_torch import _names
@@ -15,6 +14,8 @@ from otel_torch._tracing.tracer import Tracer, process, record_failure, this_thr
 
 def rest_this_thread(tracer: Tracer, idle: bool = False) -> None:
     """Close this thread's step if it has had its update. With `idle`, the time until the next is nobody's."""
+    if tracer.is_mid_decision():
+        return
     tracer.identity.notice()
     tracer.end_setup()
     loop = this_thread.loop
@@ -56,7 +57,7 @@ def note_crash(tracer: Tracer, error: BaseException | None) -> None:
 
 def leave_parents_span(tracer: Tracer) -> None:
     """In a forked child. A loader's worker outlives the step in which it was forked."""
-    tracer.lock = threading.RLock()
+    tracer.renew_locks()
     this_thread.loop = None
     this_thread.nested = False
     this_thread.uses_device = True

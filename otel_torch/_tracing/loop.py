@@ -20,10 +20,10 @@ from otel_torch._tracing.passes import Passes
 from otel_torch._tracing.pending import Pending
 from otel_torch._tracing.records import Instant, Parent, Record, Trace
 from otel_torch._tracing.stretch import Stretch, beneath, lies_in, parent_from, stretch_above
+from otel_torch._tracing.tracer import Tracer, this_thread
 
 if TYPE_CHECKING:
     from otel_torch._tracing.spans import Block
-    from otel_torch._tracing.tracer import Tracer
 
 # More backward passes than anyone accumulates.
 _BACKWARDS_WITHOUT_UPDATE = 2048
@@ -33,10 +33,12 @@ class Loop:
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
         self.thread = threading.current_thread()
+        self._life = weakref.ref(this_thread.life)
         self.passes = Passes(tracer)
         self.pending: Pending | None = None
         # Phases in progress. Nothing inside one begins or ends a step.
         self.depth = 0
+        self.outermost: Block | None = None
         # Inside `step()`, where the user does.
         self.by_hand = False
         self.stepped = False
@@ -56,12 +58,17 @@ class Loop:
         self._rolls_out = True
         self._iterator: weakref.ref[Any] | None = None
         self._eval_iterator: weakref.ref[Any] | None = None
+        self._step_iterator: weakref.ref[Any] | None = None
         self._last_was_fetch = False
         # The loader has ended, but one that reads ahead does so before its last batch has run.
         self._batch_may_remain = False
         self._between: deque[Stretch] = deque(maxlen=1024)
         # The span that was open around the last step.
         self._caller: Span | None = None
+
+    @property
+    def is_alive(self) -> bool:
+        return self._life() is not None
 
     @property
     def expects_step(self) -> bool:
@@ -117,7 +124,10 @@ class Loop:
                 self._decide(pending, None)
         if self.passes.step is not None:
             self.passes.close(at)
-        self._iterator = None if iterator is None else weakref.ref(iterator)
+        if iterator is None:
+            self._iterator = None
+        elif self._iterator is None or self._iterator() is not iterator:
+            self._iterator = weakref.ref(iterator, self._left_loader)
         self._last_was_fetch = True
         (self.pending or self._begin(at)).fetches += 1
         return self._parent(at, attach=self.tracer.steps.detecting)
@@ -188,6 +198,7 @@ class Loop:
         self._decide(pending, step)
         self.stepped, self._batch_may_remain = True, False
         self._fed = pending.fetches > 0 and not pending.fetched_ahead
+        self._step_iterator = self._iterator
         self._rolls_out &= pending.rolled_out
         self._updated_before, self._updated = self._updated, set()
         return step
@@ -206,6 +217,8 @@ class Loop:
     def rest(self, final: bool) -> None:
         """Close what is over, for a flush. With `final` nothing more is coming."""
         pending = self.pending
+        if not final and self.passes.step is not None and self._updated < self._updated_before:
+            return  # it has had only some of its updates
         if pending is not None:
             if pending.failed and pending.trains and self.tracer.steps.detecting:
                 self.passes.close(pending.at)
@@ -236,6 +249,19 @@ class Loop:
         pending = self.pending or Pending(at)
         self.passes.close(pending.at)
         return pending
+
+    def _left_loader(self, iterator: weakref.ref[Any]) -> None:
+        """The iterator that fed the last step has been freed, as by a `break`. That ends the step too."""
+        if iterator is not self._step_iterator or this_thread.loop is not self or self.depth or self.by_hand:
+            return
+        if self.tracer.is_mid_decision():
+            return
+        with self.tracer.lock:
+            pending = self.pending
+            if pending is None:
+                self.passes.close(None)
+            elif pending.fetches == 1 and not pending.called:
+                self._decide(pending, None)
 
     def _trim_first_step(self, pending: Pending) -> None:
         """It begins with the first of its spans that is still undecided and was not for another caller."""

@@ -41,8 +41,8 @@ class Pending:
 
     def add(self, stretch: Stretch) -> None:
         # A process that only serves never decides; its stretches are pinned as they age.
-        while self.stretches and self.stretches[0].settled and self.stretches[0].trace is None:
-            self.stretches.popleft().pending = None
+        while self.stretches and self.stretches[0].settled:
+            self.stretches.popleft()
         stretch.pending = self
         self.stretches.append(stretch)
 

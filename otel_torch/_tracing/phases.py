@@ -5,9 +5,11 @@ Each function returns a span that has already begun, or None if there is to be n
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable
 from time import monotonic_ns
+from traceback import walk_stack
 from types import TracebackType
 
 from opentelemetry.trace import Span
@@ -30,6 +32,8 @@ class PhaseSpan(Block):
     loop: Loop
     # Runs as the span ends, with the exception if there was one.
     on_exit: Callable[[PhaseSpan, BaseException | None], None] | None
+    # How things stood outside it.
+    depth: int
     was_nested: bool
 
     @never_compile
@@ -41,7 +45,7 @@ class PhaseSpan(Block):
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         loop, record = self.loop, self.record
-        loop.depth -= 1
+        loop.depth = self.depth
         this_thread.nested = self.was_nested
         try:
             self.leave()
@@ -133,7 +137,9 @@ def _begin(loop: Loop, site: Site, nests: bool, place: Callable[..., Parent], *e
     """Every call on this path is paid for with cold caches, since a kernel has just run."""
     tracer, thread = loop.tracer, this_thread
     span = PhaseSpan(tracer, site)
-    span.loop, span.on_exit, span.was_nested = loop, None, False
+    span.loop, span.on_exit, span.depth, span.was_nested = loop, None, loop.depth, False
+    if not span.depth:
+        loop.outermost = span
     if thread.paused:
         span.record.discarded = True
     start, mark = at = monotonic_ns(), tracer.mark() if thread.uses_device else None
@@ -148,6 +154,21 @@ def _begin(loop: Loop, site: Site, nests: bool, place: Callable[..., Parent], *e
     if nests:
         thread.nested = True
     return span
+
+
+@never_compile
+def recover() -> None:
+    """For a hook's wrapper to call on Ctrl-C, which may have struck as its span began or ended."""
+    loop = this_thread.loop
+    callers = (frame for frame, _ in walk_stack(sys._getframe(2)) if frame.f_code.co_name == "wrapper")
+    if loop is None or any(type(frame.f_locals.get("span")) is PhaseSpan for frame in callers):
+        return  # the phase around it will put things right
+    loop.depth, loop.update_span, this_thread.nested = 0, None, False
+    if (span := loop.outermost) is not None:
+        span.leave()
+        loop.tracer.finish(span.record)
+        if loop.tracer.backward is span.record:
+            loop.tracer.backward = loop.tracer.backward_loop = None
 
 
 def _end_backward(span: PhaseSpan, error: BaseException | None) -> None:

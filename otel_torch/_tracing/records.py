@@ -33,7 +33,7 @@ class Record(Timed):
     exposed: bool = False
     # It turned out to be nothing, as the fetch that finds a loader empty. Its children move up.
     discarded: bool = False
-    # The id of the span that it was folded into, or -1 if it was left out.
+    # The id of the span that takes its children, once it has been folded or left out.
     replaced_by: int = 0
 
 

@@ -7,7 +7,7 @@ from asyncio import _get_running_loop
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from time import monotonic_ns
-from types import TracebackType
+from types import MappingProxyType, TracebackType
 from typing import Any, TypeAlias
 
 from opentelemetry.context import Context
@@ -20,7 +20,7 @@ from otel_torch._clocks.device import Mark
 from otel_torch._clocks.memory import PeakWatch, watch_peak
 from otel_torch._compiling import never_compile
 from otel_torch._faults import report_fault, warn_once
-from otel_torch._finished import Site
+from otel_torch._finished import Attributes, Site
 from otel_torch._tracing.context import SPAN_KEY, attach, detach, get_context
 from otel_torch._tracing.live import LiveSpan
 from otel_torch._tracing.records import Parent, Record
@@ -40,6 +40,8 @@ class Block(LiveSpan):
 
     device: Device = AUTOMATIC
     memory = False
+    # The attributes that it was made with.
+    given: Attributes = MappingProxyType({})
     _peak: PeakWatch | None = None
 
     def __init__(self, tracer: Tracer, site: Site) -> None:
@@ -49,10 +51,13 @@ class Block(LiveSpan):
         record.span_id = tracer.next_span_id()
         self._token: Any = None
         self._in_profiler: Any = None
+        self._again: list[Block] | None = None
 
     @never_compile
     def __enter__(self) -> Span:
         try:
+            if self._token is not None or self.record.finished:
+                return self._enter_again()
             context = get_context()
             current = context.get(SPAN_KEY)
             parent = current.record if type(current) is Block else find_parent(self.tracer, current)
@@ -78,6 +83,11 @@ class Block(LiveSpan):
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         try:
+            if self._again:
+                current: Any = get_context().get(SPAN_KEY)
+                again = self._again.pop(self._again.index(current) if current in self._again else -1)
+                again.__exit__(kind, error, traceback)
+                return
             if error is not None and not self.record.finished:
                 record_failure(self.record, error)
             if self._peak is not None:
@@ -97,6 +107,15 @@ class Block(LiveSpan):
                 detach(token)
         except ValueError:
             pass  # entered in another context, as a generator that another thread closed
+
+    def _enter_again(self) -> Span:
+        """The object was kept and is used once more, or inside itself. Each use is a span of its own."""
+        again = Block(process.tracer or self.tracer, self.record.site)
+        again.device, again.memory = self.device, self.memory
+        again.record.attributes = {**self.given}
+        self._again = self._again if self._again is not None else []
+        self._again.append(again)
+        return again.__enter__()
 
 
 class HostSpan(Block):
@@ -187,7 +206,8 @@ def user_block(
             return _NO_SPAN
         block = Block(tracer, user_site(name))
         if attributes:
-            block.record.attributes = clean_attributes(attributes)
+            block.given = clean_attributes(attributes)
+            block.record.attributes = {**block.given}
         if device is not None:
             block.device = parse_device(device)
         if memory:
@@ -208,5 +228,5 @@ def span(
     `memory` records the highest device allocation inside the block.
     """
     if _compiling.is_dynamo_compiling():
-        return nullcontext(INVALID_SPAN)
+        return _compiling.null_context(INVALID_SPAN)
     return user_block(name, attributes, device, memory)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, SupportsIndex
 
@@ -70,7 +70,7 @@ def step(number: SupportsIndex | None = None) -> AbstractContextManager[Span]:
     The step takes in the batch fetched just before it. Without a number, steps count on from the last.
     """
     if _compiling.is_dynamo_compiling():
-        return nullcontext(INVALID_SPAN)
+        return _compiling.null_context(INVALID_SPAN)
     return _StepByHand(None if number is None else _checked(number))
 
 

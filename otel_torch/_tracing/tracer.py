@@ -1,8 +1,8 @@
 """One run's tracer: where records go, and which trace and ids they have.
 
 Any thread begins and finishes records, without a lock. The pipeline thread alone takes from `finished`.
-`lock` guards the rare decisions that two threads could make at once: a trace's creation, its ids, and
-where a stretch belongs.
+`lock` guards the loops and their stretches. The pipeline does not wait for it to do its ordinary work, so
+that a signal handler can flush. `_naming` guards a trace's creation and its ids.
 """
 
 from __future__ import annotations
@@ -61,6 +61,8 @@ class _Thread(threading.local):
     paused = False
 
     def __init__(self) -> None:
+        # Freed when the thread ends, which `is_alive` cannot tell of one that Python did not start.
+        self.life: set[None] = set()
         # Whether a span that names no device gets the current one.
         self.uses_device = threading.current_thread() is threading.main_thread()
 
@@ -82,7 +84,7 @@ class Tracer:
         # Whether any destination's sampler keeps a trace.
         self.destinations_sample: Callable[[int, bool | None], bool] = lambda *_: True
 
-        self.lock = threading.RLock()
+        self.renew_locks()
         self.open: set[Record] = set()
         self.finished: deque[Record] = deque()
         self.next_span_id = ids.span_id_source()
@@ -98,6 +100,14 @@ class Tracer:
         self._roots = itertools.count()
         # Lets our spans under the application's find their way back to the step above both.
         self.by_id: weakref.WeakValueDictionary[int, Trace] = weakref.WeakValueDictionary()
+
+    def renew_locks(self) -> None:
+        self.lock = threading.RLock()
+        self._naming = threading.RLock()
+
+    def is_mid_decision(self) -> bool:
+        """Whether this thread holds `lock`: then a signal handler or a finaliser has interrupted us."""
+        return bool(self.lock._is_owned())  # type: ignore[attr-defined]
 
     def apply(self, settings: Settings) -> None:
         self.settings = settings
@@ -184,7 +194,7 @@ class Tracer:
                 trace_id = ids.shared_trace_id(self.identity.seed, trace.key, group)
             else:
                 trace_id = ids.random_trace_id()
-            with self.lock:
+            with self._naming:
                 trace.trace_id = trace.trace_id or trace_id
         return trace.trace_id
 
@@ -199,12 +209,12 @@ class Tracer:
             elif every == 1 or (trace.top and trace.top.site.kind in _ALWAYS_SAMPLED):
                 trace.sampled = True
             else:
-                with self.lock:
+                with self._naming:
                     trace.sampled = trace.sampled or next(self._roots) % every == 0
         return trace.sampled
 
     def _start_trace(self, top: Record, above: SpanContext | None) -> Trace:
-        with self.lock:
+        with self._naming:
             trace = top.trace or (self.by_id.get(above.trace_id) if above else None)
             if trace is None:
                 trace = Trace()

@@ -150,3 +150,21 @@ def test_demo_finds_its_slow_rank(jobs):
     assert "rank 1" in process.stdout.lower()
     (page,) = (jobs.directory / "traces").glob("*.html")
     assert str(page) in process.stdout + process.stderr
+
+
+def test_a_signal_to_the_whole_group_arrives_once(jobs):
+    script = """
+        import signal, sys
+        got = []
+        signal.signal(signal.SIGUSR1, lambda *_: (got.append(1), print("got", flush=True)))
+        signal.signal(signal.SIGUSR2, lambda *_: sys.exit(len(got)))
+        print("ready", flush=True)
+        while True:
+            signal.pause()
+    """
+    process = jobs.start_command(*RUN, "--", "python", jobs.write(script))
+    wait_until(lambda: process.stdout)
+    process.kill(signal.SIGUSR1)
+    wait_until(lambda: "got" in process.stdout)
+    os.kill(process.pid, signal.SIGUSR2)
+    process.wait(expect=1, timeout=60)
