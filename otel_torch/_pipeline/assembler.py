@@ -105,10 +105,12 @@ class Assembler:
         return True
 
     def _take(self, records: list[Record], shedding: bool) -> None:
-        current, assembly = None, _NO_ASSEMBLY
+        current: Trace | None = None
+        assembly = _NO_ASSEMBLY
         for record in records:
             # Its parent usually knows.
-            trace = record.trace or getattr(record.parent, "trace", None) or self._tracer.locate(record)
+            known: Trace | None = record.trace or getattr(record.parent, "trace", None)
+            trace = known or self._tracer.locate(record)
             if trace is None:
                 self._undecided.append(record)
                 continue

@@ -79,7 +79,7 @@ def above(parent: Parent) -> Record | SpanContext | None:
         if type(parent) is Record and not parent.discarded:
             break
         parent = parent.parent
-    return parent  # type: ignore[return-value]
+    return parent
 
 
 def nearest_record(parent: Parent) -> Record | None:

@@ -279,7 +279,8 @@ def test_tracing_and_exporting_give_no_spans(exported):
     plain = str(torch.export.export(model, (x,)).graph)
     instrument(depth=2, skip=["gc", "compile"])
     assert str(torch.export.export(model, (x,)).graph) == plain
-    torch.jit.trace(model, x, check_trace=False)
+    if hasattr(torch.jit, "trace"):
+        torch.jit.trace(model, x, check_trace=False)
     assert not exported().of_kind("module")
 
 

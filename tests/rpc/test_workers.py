@@ -70,6 +70,8 @@ def test_spawned_workers_without_variables_are_one_run(jobs, world_size):
 @pytest.mark.parametrize("first", ["group", "rpc"])
 def test_trainers_in_a_process_group_share_steps_beside_a_server(jobs, first):
     script = """
+    import time
+
     def join_group():
         if workers.rank():
             meeting = f"file://{os.getcwd()}/group"
@@ -83,6 +85,8 @@ def test_trainers_in_a_process_group_share_steps_beside_a_server(jobs, first):
     if workers.rank():
         with otel_torch.step():
             rpc.rpc_sync("w0", mark, args=("served",))
+        # CPython's fork can deadlock the child while one of RPC's threads is letting go of its Python state.
+        time.sleep(0.5)
         loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: mark("loaded") or 0)
         list(loader)
     workers.leave()
@@ -137,7 +141,8 @@ def test_a_workers_death_marks_the_call_and_reaches_the_caller(jobs):
     caller.wait()
     assert caller.stdout.strip()
     assert (
-        read_directory(jobs.directory / "traces").one("die").error == f"RuntimeError: {caller.stdout.strip()}"
+        read_directory(jobs.directory / "traces").one("die").error
+        == f"RuntimeError: {caller.stdout.splitlines()[-1]}"
     )
 
 

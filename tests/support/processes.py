@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -85,7 +86,8 @@ class Process:
 
     @property
     def stderr(self):
-        return self._stderr.read_text()
+        """Less the report of leaks that Triton makes of the objects that the zygote froze."""
+        return re.sub(r"nanobind: leaked.*?refleaks\.html\n", "", self._stderr.read_text(), flags=re.DOTALL)
 
     @property
     def result(self):
@@ -99,7 +101,12 @@ class Process:
 
     def wait(self, expect=0, timeout=PATIENCE):
         """Wait for the exit. `expect=None` takes any exit code."""
-        wait_until(self.exited, timeout)
+        try:
+            wait_until(self.exited, timeout)
+        except AssertionError:
+            self.kill(signal.SIGABRT)  # which prints every thread's stack
+            wait_until(self.exited)
+            raise AssertionError(f"still running after {timeout} s\n{self.stdout}\n{self.stderr}") from None
         assert expect in (None, self.returncode), f"exit code {self.returncode}\n{self.stdout}\n{self.stderr}"
         return self
 

@@ -3,6 +3,7 @@
 A child runs its script as `__main__` and leaves through the interpreter's normal exit.
 """
 
+import faulthandler
 import gc
 import json
 import os
@@ -29,6 +30,7 @@ def become(job):
     os.setsid()
     for descriptor, path in enumerate([os.devnull, job["stdout"], job["stderr"]]):
         os.dup2(os.open(path, os.O_RDWR | os.O_APPEND), descriptor)
+    faulthandler.enable()
     os.chdir(job["cwd"])
     os.environ.clear()
     os.environ.update(job["env"])

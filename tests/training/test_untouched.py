@@ -126,6 +126,8 @@ CAPTURES = {
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("capture", CAPTURES)
 def test_captured_programs_are_the_same(request, capture):
+    if capture in ("script", "trace") and not hasattr(torch.jit, capture):
+        pytest.skip("this torch has no TorchScript")
     expected = CAPTURES[capture](Decorated(), torch.ones(2, 4))
     exported = request.getfixturevalue("instrumented")
     assert CAPTURES[capture](Decorated(), torch.ones(2, 4)) == expected

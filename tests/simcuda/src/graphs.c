@@ -143,3 +143,21 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
     RUNTIME_CALL;
     return cudaSuccess;
 }
+
+/* A user object is destroyed with the last graph that holds it, and graphs here are never freed. */
+cudaError_t cudaUserObjectCreate(cudaUserObject_t *object, void *pointer, cudaHostFn_t destroy, unsigned references,
+                                 unsigned flags) {
+    RUNTIME_CALL;
+    *object = pointer;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphRetainUserObject(cudaGraph_t graph, cudaUserObject_t object, unsigned count, unsigned flags) {
+    RUNTIME_CALL;
+    return cudaSuccess;
+}
+
+cudaError_t cudaUserObjectRelease(cudaUserObject_t object, unsigned count) {
+    RUNTIME_CALL;
+    return cudaSuccess;
+}
