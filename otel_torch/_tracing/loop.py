@@ -260,7 +260,7 @@ class Loop:
             pending = self.pending
             if pending is None:
                 self.passes.close(None)
-            elif pending.fetches == 1 and not pending.called:
+            elif pending.fetches == 1 and not (pending.called or self._batch_may_remain):
                 self._decide(pending, None)
 
     def _trim_first_step(self, pending: Pending) -> None:

@@ -22,6 +22,7 @@ COLLECTOR = _place("collector", "collector/*go*")
 CONDA = _place("conda", "conda.txt")
 COMPOSE, KUBECTL, SHELLCHECK = (CONDA / "bin" / name for name in ("docker-compose", "kubectl", "shellcheck"))
 JAEGER_UI = _place("jaeger-ui", "conda.txt")
+PERFETTO = _place("perfetto", "perfetto.txt")
 TRACEQL = _place("traceql", "traceql/*.*")
 
 

@@ -1,3 +1,5 @@
+import textwrap
+
 import pytest
 
 from tests.export.batches import steps, within
@@ -70,3 +72,9 @@ def test_it_reports_a_refusal_and_a_directory_that_cannot_be_written(doctor, htt
 @pytest.mark.parametrize(("name", "value"), [("OTEL_SDK_DISABLED", "true"), ("OTEL_TRACES_EXPORTER", "none")])
 def test_it_says_when_tracing_is_off(doctor, name, value):
     assert f"- {name}={value}" in doctor(expect=1, **{name: value})
+
+
+def test_it_lists_a_hook_whose_private_name_has_gone(jobs):
+    script = "import torch; del torch.autograd._engine_run_backward\n" + textwrap.dedent(DOCTOR)
+    process = jobs.run(script, "--directory", "out", expect=1)
+    assert "the backward hook is off" in process.stdout

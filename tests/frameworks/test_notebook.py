@@ -99,3 +99,15 @@ def test_cells_that_trace_nothing_do_not_wait_for_a_backend_that_is_away(jobs):
         server.default = HANG
         # Waiting would take 50 s.
         assert notebook(jobs, script, **server.env).result < 25
+
+
+def test_an_idle_prompt_is_no_stall(jobs):
+    script = """
+        cell(SET_UP)
+        cell("batches = iter(torch.utils.data.DataLoader(torch.ones(9, 4)))")
+        cell("for _ in range(2): model(next(batches)).sum().backward(); optimizer.step()")
+        cell("otel_torch.configure(print_summary=False, stall_timeout=1); batch = next(batches)")
+        time.sleep(2)
+    """
+    assert "no progress" not in notebook(jobs, script).stderr
+    assert not read_directory(jobs.directory / "traces").of_kind("stall")

@@ -1,9 +1,12 @@
 """`torch.compile` makes the same graphs with tracing on, and its steps are still found."""
 
 import pytest
+import torch
 
+import otel_torch
 from tests.support.processes import Jobs
 from tests.support.traces import read_directory
+from tests.support.training import STEP, Learner
 
 SCRIPT = """
     import json, sys
@@ -112,3 +115,12 @@ def test_same_graphs_and_right_steps(runs, case):
 @pytest.mark.xdist_group("compiled")
 def test_a_compiled_graph_is_no_forward(runs):
     assert read_directory(runs[2] / "function on").trees() == ["call"]
+
+
+def test_hooks_added_after_the_first_compiled_call(exported):
+    learner = Learner()
+    learner.model = torch.compile(learner.model, backend="eager")
+    learner.train(1)
+    otel_torch.instrument(skip=["gc", "compile"])
+    learner.train(2)
+    assert exported().trees() == [STEP] * 2

@@ -1,8 +1,10 @@
 """Sampling, and the limit on a trace's size."""
 
+import threading
 import time
 
 import pytest
+from opentelemetry.metrics import NoOpMeterProvider
 from opentelemetry.trace import StatusCode
 
 import otel_torch
@@ -104,3 +106,35 @@ def test_spans_leave_by_themselves_while_their_parent_is_open(instrumented, tmp_
         learner.train(1)
         wait_until(lambda: read_directory(tmp_path / "traces").named("step"))
     assert instrumented().trees() == ["main(data, forward, forward)", STEP]
+
+
+def test_whole_traces_go_and_are_counted_when_the_pipeline_falls_far_behind(exported, tmp_path):
+    entered, go_on = threading.Event(), threading.Event()
+
+    class SlowProvider(NoOpMeterProvider):
+        def get_meter(self, *args):
+            entered.set()
+            go_on.wait()
+            return super().get_meter(*args)
+
+    otel_torch.configure(
+        directory=tmp_path / "traces", meter_provider=SlowProvider(), sample_every=100, print_summary=False
+    )
+    with otel_torch.span("first"):
+        pass
+    assert entered.wait(60)
+    try:
+        for _ in range(22_000):
+            with otel_torch.step():
+                for _ in range(4):
+                    with otel_torch.span("work"):
+                        pass
+    finally:
+        go_on.set()
+    assert not otel_torch.flush(120)
+
+    stats, spans = otel_torch.stats(), read_directory(tmp_path / "traces")
+    files, steps = stats["destinations"]["files"], len(spans.of_kind("step"))
+    assert set(spans.trees()) == {"first", "step(rank 0(work, work, work, work))"}
+    assert stats["recorded"] == files["delivered"] + files["reasons"]["overloaded"]
+    assert 5 * steps + files["dropped"] + stats["left_out"]["sampling"] == 5 * 22_000

@@ -279,6 +279,15 @@ def test_loader_that_reads_ahead(instrumented):
     assert instrumented().trees() == ["eval(rank 0(data, data, forward, forward))", *epoch, *epoch]
 
 
+def test_batches_gathered_before_each_step_stay_in_it_when_the_loader_runs_out(instrumented):
+    learner, batches = Learner(), (batch for batch in loader(3))
+    while gathered := list(itertools.islice(batches, 2)):
+        for batch in gathered:
+            learner.backward(batch)
+        learner.optimizer.step()
+    assert instrumented().trees() == [f"step(rank 0(data, data, {'forward, backward, ' * 2}optimizer))", STEP]
+
+
 def test_pure_inference_nests_under_its_caller(instrumented):
     learner = Learner()
     with otel_torch.span("request"):
