@@ -1,5 +1,6 @@
 import os
 import secrets
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -89,3 +90,10 @@ def application():
     )
     provider.add_span_processor(SimpleSpanProcessor(exporter))
     return provider.get_tracer("application"), lambda: from_sdk(exporter.get_finished_spans())
+
+
+@pytest.fixture(autouse=True)
+def environment_restored():
+    """A command that is run in this process turns its flags into variables."""
+    with mock.patch.dict(os.environ):
+        yield
