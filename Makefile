@@ -60,7 +60,7 @@ lock: .venv/bin/python
 	command -v uv || .venv/bin/python -m pip install --quiet uv
 
 .venv/.package: pyproject.toml requirements/dev.txt | .venv/bin/python
-	$(UV) pip install --quiet --compile-bytecode --python .venv --constraints requirements/dev.txt -e . numpy
+	$(UV) pip install --quiet --compile-bytecode --python .venv --constraints requirements/dev.txt -e .
 	touch $@
 
 .venv/.dev: pyproject.toml requirements/dev.txt | .venv/bin/python

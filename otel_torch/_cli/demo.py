@@ -30,6 +30,8 @@ def run(arguments: argparse.Namespace) -> int:
         "OTEL_TORCH_SERVICE_NAME": "demo",
         "OTEL_TORCH_SERVICE_PER_RANK": "true",
         "OTEL_TORCH_PRINT_SUMMARY": "false",
+        # torch warns where NumPy is missing, which the demo does not need.
+        "PYTHONWARNINGS": "ignore:Failed to initialize NumPy",
         # gloo would otherwise listen on the address of the host's name.
         "GLOO_SOCKET_IFNAME": next(name for _, name in socket.if_nameindex() if name.startswith("lo")),
     }
