@@ -16,6 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 # Generous, because only a failing test waits this long.
 PATIENCE = 180
+_LEAK_REPORT = re.compile(r"(nanobind: | - leaked | - \.\.\. skipped ).*\n|See https://nanobind\S*?\.html\n?")
 
 
 def free_port():
@@ -87,7 +88,7 @@ class Process:
     @property
     def stderr(self):
         """Less the report of leaks that Triton makes of the objects that the zygote froze."""
-        return re.sub(r"nanobind: leaked.*?refleaks\.html\n", "", self._stderr.read_text(), flags=re.DOTALL)
+        return _LEAK_REPORT.sub("", self._stderr.read_text())
 
     @property
     def result(self):

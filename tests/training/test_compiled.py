@@ -16,6 +16,7 @@ SCRIPT = """
     import otel_torch
     from tests.support.training import loader
 
+    RESUMES_INSIDE_A_SPAN = torch.__version__ >= "2.14"
     graphs = []
 
     def backend(module, inputs):
@@ -32,8 +33,10 @@ SCRIPT = """
             with otel_torch.span("inner") as span:
                 span.set_attribute("width", 4)
                 value = self.linear(value)
-                if self.breaks:
+                if self.breaks and RESUMES_INSIDE_A_SPAN:
                     torch._dynamo.graph_break()
+            if self.breaks:
+                torch._dynamo.graph_break()
             return value.relu()
 
     def whole(fullgraph):
