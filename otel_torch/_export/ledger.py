@@ -16,6 +16,7 @@ class Dropped:
     """Reasons for drops. They are public: docs/delivery.md describes each."""
 
     SAMPLER: Final = "sampler"
+    OVERLOADED: Final = "overloaded"
     QUEUE_FULL: Final = "queue_full"
     REFUSED: Final = "refused"
     PARTIAL_SUCCESS: Final = "partial_success"

@@ -32,7 +32,6 @@ _MAX_WAITING = 10_000
 _PIECE = 64
 # Past the first we stop resting; past the second, new traces are dropped whole.
 _BEHIND, _OVERWHELMED = 10_000, 100_000
-_OVERLOADED = "overloaded"
 _NO_ASSEMBLY = Assembly()
 
 
@@ -89,7 +88,7 @@ class Assembler:
         for start in range(0, len(undecided), _PIECE):
             self._take(undecided[start : start + _PIECE], shedding=False)
         if self._shed_count:
-            self._shed(self._shed_count, _OVERLOADED)
+            self._shed(self._shed_count, Dropped.OVERLOADED)
             self._shed_count = 0
 
         if flushing or self._knows_its_run(now):
