@@ -7,11 +7,12 @@ after a graph break dynamo compiles the frames that it meets, so ours are marked
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from types import CodeType
-from typing import Any, TypeVar
+from types import CodeType, FunctionType
+from typing import Any, TypeVar, cast
 
 from otel_torch._faults import warn_once
 
@@ -45,6 +46,8 @@ _FAITHFUL_NULL_CONTEXT = "2.14"
 
 def never_compile(function: _F) -> _F:
     """Dynamo skips this function and all that it calls."""
+    if not isinstance(function, FunctionType):
+        function = _with_frame(function)
     _unmarked[function.__code__] = True
     connect()
     return function
@@ -55,6 +58,16 @@ def transparent(function: _F) -> _F:
     _unmarked[function.__code__] = False
     connect()
     return function
+
+
+def _with_frame(native: _F) -> _F:
+    """Native code has no frame to mark, and dynamo would compile the Python that it calls."""
+
+    @functools.wraps(native)
+    def framed(*args: Any) -> Any:
+        return native(*args)
+
+    return cast("_F", framed)
 
 
 def connect() -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import NamedTuple
 
 from opentelemetry.trace import SpanKind, StatusCode
@@ -17,6 +18,8 @@ Scalar = str | bool | int | float
 # Always valid for OTLP: text encodes as UTF-8, integers fit 64 signed bits, a tuple holds one type.
 Value = Scalar | tuple[str, ...] | tuple[bool, ...] | tuple[int, ...] | tuple[float, ...]
 Attributes = Mapping[str, Value]
+_NONE: Attributes = MappingProxyType({})
+_UNSET = StatusCode.UNSET
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -61,50 +64,60 @@ class Link(NamedTuple):
     attributes: Attributes
 
 
-@dataclass(eq=False, repr=False, slots=True)
 class SpanData:
-    """One span. Times are nanoseconds on `time.monotonic_ns`.
+    """One span. Times are nanoseconds on `time.monotonic_ns`."""
 
-    Classes on a span's path keep no defaults on the class: Python would look each one up the slow way.
-    """
+    def __init__(self, site: Site, span_id: int) -> None:
+        self.fill(site, span_id)
 
-    site: Site = field(init=False)
-    span_id: int = field(init=False)
-    parent_id: int = 0  # 0 for a root
+    def fill(self, site: Site, span_id: int) -> None:
+        """For a subclass to call: compiled, it is many times faster than calling `__init__`."""
+        self.site = site
+        self.span_id = span_id
+        self.parent_id = 0  # 0 for a root
 
-    # On the span's own clock: the device's if `stream` is set, else the host's.
-    start: int = field(init=False)
-    end: int = field(init=False)
-    stream: Stream | None = None
-    # When the host entered and left. Set only together with `stream`.
-    host_start: int = field(init=False)
-    host_end: int = field(init=False)
-    # Time in children, on the span's own clock, for working out self time.
-    children_ns: int = 0
+        # On the span's own clock: the device's if `stream` is set, else the host's.
+        self.start = self.end = 0
+        self.stream: Stream | None = None
+        # When the host entered and left. Set only together with `stream`.
+        self.host_start = self.host_end = 0
+        # Time in children, on the span's own clock, for working out self time.
+        self.children_ns = 0
 
-    attributes: dict[str, Value] | None = None
-    events: Sequence[Event] = ()
-    links: Sequence[Link] = ()
-    status: StatusCode = StatusCode.UNSET
-    status_message: str = ""
+        self.attributes: dict[str, Value] | None = None
+        self.events: Sequence[Event] = ()
+        self.links: Sequence[Link] = ()
+        self.status = _UNSET
+        self.status_message = ""
 
 
-@dataclass(eq=False, slots=True)
 class Batch:
     """Spans of one trace from one process: usually one rank's whole step, children before parents.
 
     A trace that stays open for seconds, or whose spans outlive it, comes in several batches.
     """
 
-    source: Source
-    trace_id: int
-    spans: Sequence[SpanData]
-    wall_offset: int  # added to a monotonic time, it gives Unix time
-    attributes: Attributes = field(default_factory=dict)  # for every span: the step, an RPC's path
-    step: int | None = None
-    sampled: bool = True  # False only in batches shown to the summary and metrics but not exported
-    precious: bool = False  # set-up, a slow or failed step, a stall: the last to go when room runs out
-    parent_sampled: bool | None = None  # the decision of the application's or a remote parent, if any
+    def __init__(
+        self,
+        source: Source,
+        trace_id: int,
+        spans: Sequence[SpanData],
+        wall_offset: int,
+        attributes: Attributes = _NONE,
+        step: int | None = None,
+        sampled: bool = True,
+        precious: bool = False,
+        parent_sampled: bool | None = None,
+    ) -> None:
+        self.source = source
+        self.trace_id = trace_id
+        self.spans = spans
+        self.wall_offset = wall_offset  # added to a monotonic time, it gives Unix time
+        self.attributes = attributes  # for every span: the step, an RPC's path
+        self.step = step
+        self.sampled = sampled  # False only in batches shown to the summary and metrics but not exported
+        self.precious = precious  # set-up, a slow or failed step, a stall: the last to go when room runs out
+        self.parent_sampled = parent_sampled  # the decision of the application's or a remote parent, if any
 
 
 def all_attributes(span: SpanData, batch: Batch) -> dict[str, Value]:

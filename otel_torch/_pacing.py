@@ -4,8 +4,8 @@ torch releases the GIL in every operator. A busy thread of ours would then keep 
 switch interval, 5 ms, while the training thread waits to launch its next kernel.
 """
 
-import time
 from collections.abc import Iterable, Iterator
+from time import monotonic_ns, sleep
 from typing import TypeVar
 
 _T = TypeVar("_T")
@@ -27,7 +27,7 @@ class Pacer:
 
     def restart(self) -> None:
         """Call after blocking, which released the GIL anyway."""
-        self._rest_at = time.monotonic_ns() + _SLICE_NS
+        self._rest_at = monotonic_ns() + _SLICE_NS
 
     def paced(self, items: Iterable[_T]) -> Iterator[_T]:
         for item in items:
@@ -36,6 +36,6 @@ class Pacer:
 
     def breathe(self) -> None:
         """Call between small pieces of work."""
-        if time.monotonic_ns() >= self._rest_at and not self.hurry:
-            time.sleep(_REST_S)
+        if not self.hurry and monotonic_ns() >= self._rest_at:
+            sleep(_REST_S)
             self.restart()

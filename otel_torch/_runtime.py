@@ -18,7 +18,8 @@ from collections import Counter
 from typing import Any
 
 from otel_torch import _compiling, _faults, _launched, _logging, _notebook
-from otel_torch._analysis.summary import Summary, Totals
+from otel_torch._analysis.summary import Summary
+from otel_torch._analysis.totals import Totals
 from otel_torch._cluster import identity
 from otel_torch._export.delivery import Delivery
 from otel_torch._export.metrics import Metrics

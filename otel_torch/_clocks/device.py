@@ -9,7 +9,6 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from threading import get_ident
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -27,25 +26,22 @@ if TYPE_CHECKING:
 
     from otel_torch._clocks.gpu import Gpu
 
-__all__ = ["DeviceClock", "Mark", "Timed"]
-
 # Those that tell whether they are in use without being started by the question.
 _OTHER_ACCELERATORS = ("xpu", "mtia", "npu", "hpu")
 # Stands in for `torch.cuda` once we may not touch it.
 _OUT_OF_REACH = SimpleNamespace(_initialized=False)
-# Four of the pipeline's idle ticks. After that a Timer collects for itself.
+# Two of the pipeline's idle ticks. After that a Timer collects for itself.
 _PIPELINE_SILENT_NS = 1_000_000_000
 _TIMER_COLLECTS_EVERY_NS = 10_000_000
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 50e-6, 2e-3
 _ROUNDING_NS = 1_000
 
 
-@dataclass(eq=False, repr=False, slots=True)
 class Timed(SpanData):
     """A span whose `start` and `end` are the host's until it has been resolved."""
 
-    start_mark: Mark | None = None
-    end_mark: Mark | None = None
+    start_mark: Mark | None
+    end_mark: Mark | None
 
 
 class DeviceClock:
@@ -126,6 +122,8 @@ class DeviceClock:
             self.give_up(span, (start and start.fallback) or Fallback.NOT_IN_USE)
             return True
         twin = end.twin or end
+        if start.time is None:
+            start.catch_up()
         if start.time is None or end.time is None or twin.time is None:
             reason = _why_untimed(start, end)
             if reason:

@@ -23,7 +23,7 @@ from otel_torch._faults import warn_once
 from otel_torch._finished import Stream
 from otel_torch._pacing import Pacer
 
-# Lasts for the 0.25 s between two collections at 65,000 spans a second. Events are made as needed.
+# Lasts for the 0.5 s between two collections at 32,000 spans a second. Events are made as needed.
 POOL_SIZE = 32_768
 # A stream that passes no mark for this long is taken for hung, and its spans go out with host times.
 STALL_NS = 60_000_000_000
@@ -136,10 +136,10 @@ class Gpu:
             self._place(passed, anchors)
 
     def _take_passed(self, lane: Lane, waiting: deque[Mark], passed: list[Mark]) -> None:
-        now, count, read = monotonic_ns(), len(waiting), self._ruler.read
+        now, count = monotonic_ns(), len(waiting)
         while waiting and waiting[0].event.query():
             mark = waiting.popleft()
-            mark.device_ns = read(mark.event)
+            mark.device_ns = self._ruler.read(mark.event)
             passed.append(mark)
             if not len(passed) % _PIECE:
                 self._pacer.breathe()

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from otel_torch._clocks.gpu import Gpu
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Lane:
     """One stream of one device."""
 
@@ -32,25 +32,30 @@ class Lane:
 class Mark:
     """Any number of spans may share a mark, keep it or drop it: its event is only on loan until it is read.
 
-    The recording thread sets the first group of fields, and the collecting thread the second.
+    The collecting thread sets `device_ns` and `time`, and the recording thread the rest.
     """
 
     lane: Lane
     event: torch.Event
     recorded_at: int  # monotonic, read before the record, so the device cannot have passed it earlier
     thread: int
-    # On the end of a span that changed streams: its end on the stream where it began.
-    twin: Mark | None = None
-    # Why there is no event. A mark with this has nothing else.
-    fallback: str | None = None
-
     device_ns: int  # on the device's own clock, from an arbitrary zero
-    time: int | None = None  # the same moment on the monotonic clock; set last
+
+    def __init__(self) -> None:
+        # On the end of a span that changed streams: its end on the stream where it began.
+        self.twin: Mark | None = None
+        # Why there is no event. A mark with this has nothing else.
+        self.fallback: str | None = None
+        # The moment of `device_ns` on the monotonic clock; set last.
+        self.time: int | None = None
 
     @property
     def device(self) -> int:
         """The device's index, or -1 for a mark without an event."""
         return -1 if self.fallback else self.lane.gpu.index
+
+    def catch_up(self) -> None:
+        """For a mark that stands for others, and has its time only once they have theirs."""
 
     def why_untimed(self) -> str | None:
         """The reason not to wait for this mark's time, if it has none."""

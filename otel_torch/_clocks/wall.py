@@ -32,6 +32,7 @@ class WallClock:
     def __init__(self) -> None:
         self._latest_asked, self._looked_at = time.monotonic_ns(), 0
         offset = sum(_offset_bounds()) // 2
+        self._never_set, self._first_offset = True, offset
         self._settings = deque([_Setting(self._latest_asked, offset, offset)], maxlen=_REMEMBERED)
 
     def offset_at(self, monotonic_ns: int) -> int:
@@ -39,7 +40,10 @@ class WallClock:
         if (now := time.monotonic_ns()) - self._looked_at > _BETWEEN_LOOKS_NS:
             self._looked_at = now
             self._notice_change()
-        self._latest_asked = max(self._latest_asked, monotonic_ns)
+        if monotonic_ns > self._latest_asked:
+            self._latest_asked = monotonic_ns
+        if self._never_set:
+            return self._first_offset
         for setting in reversed(self._settings):
             if setting.since < monotonic_ns:
                 return setting.at(monotonic_ns)
@@ -49,7 +53,7 @@ class WallClock:
         low, high = _offset_bounds()
         last = self._settings[-1]
         if not low - _NOISE_NS <= last.offset <= high + _NOISE_NS:
-            since = self._latest_asked
+            self._never_set, since = False, self._latest_asked
             before = last.at(since) if since > last.since else last.before
             self._settings.append(_Setting(since, (low + high) // 2, before))
 

@@ -7,10 +7,8 @@ share a key, takes the general path through `all_attributes`. An encoder belongs
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import AnyStr, Generic
 
 from opentelemetry.trace import StatusCode
 
@@ -23,7 +21,7 @@ from otel_torch._pacing import Pacer
 _CACHE_SIZE = 4096
 _LONGEST_CACHED_TEXT = 256
 # Spans encoded between looks at the clock.
-_SLICE = 16
+_SLICE = 32
 _UNSET = StatusCode.UNSET
 _OWN_KEYS = frozenset(
     {
@@ -48,37 +46,35 @@ class Document:
     steps: list[int]
 
 
-class Layout(Generic[AnyStr]):
+class Layout:
     """Encoded parts for the batches of one source that have the same attribute keys."""
 
-    def __init__(self, source_attributes: AnyStr, keys: frozenset[str], clashes: bool) -> None:
-        self.source_attributes: AnyStr = source_attributes
+    def __init__(self, source_attributes: bytes, keys: frozenset[str], clashes: bool) -> None:
+        self.source_attributes = source_attributes
         self.keys = keys
         self.clashes = clashes
         # A site's encoded part, the keys in use, and how many more attributes its spans may have.
         # The part is None where its spans need the general path.
-        self.sites: dict[Site, tuple[AnyStr | None, frozenset[str], int]] = {}
+        self.sites: dict[Site, tuple[bytes | None, frozenset[str], int]] = {}
 
 
-class Encoder(ABC, Generic[AnyStr]):
-    def __init__(self, limits: Limits, empty: AnyStr, closing: AnyStr) -> None:
+class Encoder:
+    def __init__(self, limits: Limits, closing: bytes) -> None:
         """`closing` follows a span's last attribute."""
-        self._closing: AnyStr = closing
+        self._closing = closing
         self._limits = limits
-        self._empty: AnyStr = empty
-        self._layouts: dict[tuple[object, ...], Layout[AnyStr]] = {}
-        self._pairs: dict[tuple[str, Value], AnyStr] = {}
-        self._streams: dict[Stream, AnyStr] = {}
-        self._resource: tuple[Source, AnyStr] | None = None
-        self._host_clock: AnyStr = self._attributes({_names.CLOCK: "host"})
+        self._layouts: dict[tuple[object, ...], Layout] = {}
+        self._pairs: dict[tuple[str, Value], bytes] = {}
+        self._streams: dict[Stream, bytes] = {}
+        self._resource: tuple[Source, bytes] | None = None
+        self._host_clock = self._attributes({_names.CLOCK: "host"})
 
     def documents(self, batches: Iterable[Batch], size: int, pacer: Pacer) -> Iterator[Document]:
         """Encode batches into documents of about `size` bytes. Only a larger batch is ever divided."""
-        pieces: list[AnyStr] = []
+        pieces: list[bytes] = []
         steps: list[int] = []
         length = 0
         first: Batch | None = None
-        batch: Batch
         for batch in batches:
             if first is not None and (length >= size or not _belong_together(first, batch)):
                 yield self._document(first, pieces, steps)
@@ -87,50 +83,51 @@ class Encoder(ABC, Generic[AnyStr]):
                 first = batch
             if batch.step is not None:
                 steps.append(batch.step)
-            layout = self._layouts.get((batch.source, *batch.attributes)) or self._new_layout(batch)
-            shared = layout.source_attributes + self._attributes(batch.attributes) + self._closing
-            for index in range(0, len(batch.spans), _SLICE):
+            count = len(batch.spans)
+            for start in range(0, count, _SLICE):
                 if length >= 2 * size:
                     yield self._document(first, pieces, steps)
                     pieces, steps, length = [], steps[-1:], 0
-                spans = batch.spans[index : index + _SLICE]
-                encoded = self._spans(spans, self._bodies(spans, batch, layout, shared), batch)
-                pieces += encoded
-                length += sum(map(len, encoded))
+                length += self._encode(batch, start, min(count, start + _SLICE), pieces)
                 pacer.breathe()
         if first:
             yield self._document(first, pieces, steps)
 
-    def _bodies(
-        self, spans: Sequence[SpanData], batch: Batch, layout: Layout[AnyStr], shared: AnyStr
-    ) -> list[AnyStr]:
-        """All of each span but its ids and times. `shared` holds the source's and the batch's attributes."""
-        sites, host_clock = layout.sites, self._host_clock
-        bodies = []
-        for span in spans:
-            site, keys, room = sites.get(span.site) or self._new_site(span.site, layout)
-            own = span.attributes
-            if (
-                site is None
-                or span.events
-                or span.links
-                or span.status is not _UNSET
-                or (own and (len(own) > room or not keys.isdisjoint(own)))
-            ):
-                bodies.append(self._general(span, batch))
-            else:
-                rest = host_clock if span.stream is None else self._device_clock(span, span.stream)
-                bodies.append(site + (rest + self._attributes(own) if own else rest) + shared)
-        return bodies
+    def _encode(self, batch: Batch, start: int, stop: int, pieces: list[bytes]) -> int:
+        """Add a piece for each of these spans of the batch, and return their length."""
+        layout = self._layouts.get((batch.source, *batch.attributes)) or self._new_layout(batch)
+        shared = layout.source_attributes + self._attributes(batch.attributes) + self._closing
+        opening, length = self._opening(batch.trace_id), 0
+        for index in range(start, stop):
+            span = batch.spans[index]
+            piece = self._span(span, opening, batch.wall_offset, self._body(span, batch, layout, shared))
+            pieces.append(piece)
+            length += len(piece)
+        return length
 
-    def _document(self, first: Batch, pieces: list[AnyStr], steps: list[int]) -> Document:
+    def _body(self, span: SpanData, batch: Batch, layout: Layout, shared: bytes) -> bytes:
+        """All of a span but its ids and times. `shared` holds the source's and the batch's attributes."""
+        site, keys, room = layout.sites.get(span.site) or self._new_site(span.site, layout)
+        own = span.attributes
+        if (
+            site is None
+            or span.events
+            or span.links
+            or span.status is not _UNSET
+            or (own and (len(own) > room or not keys.isdisjoint(own)))
+        ):
+            return self._general(span, batch)
+        rest = self._host_clock if span.stream is None else self._device_clock(span, span.stream)
+        return site + (rest + self._attributes(own) if own else rest) + shared
+
+    def _document(self, first: Batch, pieces: list[bytes], steps: list[int]) -> Document:
         if self._resource is None or self._resource[0] is not first.source:
             self._resource = first.source, self._encode_resource(first.source.resource)
         return Document(
             self._wrap(self._resource[1], pieces), len(pieces), first.source, first.precious, steps
         )
 
-    def _new_layout(self, batch: Batch) -> Layout[AnyStr]:
+    def _new_layout(self, batch: Batch) -> Layout:
         layers = (batch.source.attributes, batch.attributes, _OWN_KEYS)
         keys = frozenset().union(*layers)
         layout = Layout(self._attributes(batch.source.attributes), keys, len(keys) < sum(map(len, layers)))
@@ -139,7 +136,7 @@ class Encoder(ABC, Generic[AnyStr]):
         self._layouts[(batch.source, *batch.attributes)] = layout
         return layout
 
-    def _new_site(self, site: Site, layout: Layout[AnyStr]) -> tuple[AnyStr | None, frozenset[str], int]:
+    def _new_site(self, site: Site, layout: Layout) -> tuple[bytes | None, frozenset[str], int]:
         keys = layout.keys.union(site.attributes) if site.attributes else layout.keys
         room = self._limits.span_attributes - len(keys)
         part = None
@@ -150,7 +147,7 @@ class Encoder(ABC, Generic[AnyStr]):
         entry = layout.sites[site] = part, keys, room
         return entry
 
-    def _device_clock(self, span: SpanData, stream: Stream) -> AnyStr:
+    def _device_clock(self, span: SpanData, stream: Stream) -> bytes:
         if (fixed := self._streams.get(stream)) is None:
             fixed = self._streams[stream] = self._attributes(
                 {_names.CLOCK: "cuda", _names.DEVICE_NAME: stream.device, _names.DEVICE_STREAM: stream.number}
@@ -158,9 +155,9 @@ class Encoder(ABC, Generic[AnyStr]):
         queued = self._integer(_names.DEVICE_QUEUE_NS, span.start - span.host_start)
         return fixed + queued + self._integer(_names.HOST_DURATION_NS, span.host_end - span.host_start)
 
-    def _attributes(self, attributes: Attributes) -> AnyStr:
+    def _attributes(self, attributes: Attributes) -> bytes:
         """Attributes of a span, ready to be joined to more."""
-        encoded = self._empty
+        encoded = b""
         for pair in attributes.items():
             key, value = pair
             if type(value) is int:
@@ -172,35 +169,39 @@ class Encoder(ABC, Generic[AnyStr]):
                 encoded += self._attribute(key, shortened(value, self._limits.span_value_length))
         return encoded
 
-    def _new_pair(self, key: str, value: str) -> AnyStr:
+    def _new_pair(self, key: str, value: str) -> bytes:
         if len(self._pairs) >= _CACHE_SIZE:
             self._pairs.clear()
         encoded = self._pairs[key, value] = self._attribute(key, value[: self._limits.span_value_length])
         return encoded
 
-    @abstractmethod
-    def _spans(self, spans: Sequence[SpanData], bodies: list[AnyStr], batch: Batch) -> list[AnyStr]:
-        """One piece for each span: its body, with ids and times."""
+    def _opening(self, trace_id: int) -> bytes:
+        """How each span of the trace begins."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def _general(self, span: SpanData, batch: Batch) -> AnyStr:
+    def _span(self, span: SpanData, opening: bytes, wall_offset: int, body: bytes) -> bytes:
+        """A whole span: its body, with ids and times."""
+        raise NotImplementedError
+
+    def _general(self, span: SpanData, batch: Batch) -> bytes:
         """The body of any span at all."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def _attribute(self, key: str, value: Value) -> AnyStr: ...
+    def _attribute(self, key: str, value: Value) -> bytes:
+        raise NotImplementedError
 
-    @abstractmethod
-    def _integer(self, key: str, value: int) -> AnyStr:
+    def _integer(self, key: str, value: int) -> bytes:
         """The same as `_attribute`, and faster."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def _encode_site(self, site: Site, attributes: AnyStr) -> AnyStr: ...
+    def _encode_site(self, site: Site, attributes: bytes) -> bytes:
+        raise NotImplementedError
 
-    @abstractmethod
-    def _encode_resource(self, attributes: Attributes) -> AnyStr: ...
+    def _encode_resource(self, attributes: Attributes) -> bytes:
+        raise NotImplementedError
 
-    @abstractmethod
-    def _wrap(self, resource: AnyStr, pieces: list[AnyStr]) -> bytes: ...
+    def _wrap(self, resource: bytes, pieces: list[bytes]) -> bytes:
+        raise NotImplementedError
 
 
 def _belong_together(one: Batch, other: Batch) -> bool:

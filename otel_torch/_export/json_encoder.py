@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
 from json.encoder import encode_basestring_ascii as _quoted
 
 from opentelemetry.trace import StatusCode
@@ -15,29 +14,27 @@ from otel_torch._export.limits import Bounded, Limits
 from otel_torch._finished import Attributes, Batch, Site, SpanData, Value
 from otel_torch._version import __version__
 
-_SCOPE = f'{{"name":"{_names.SCOPE}","version":"{__version__}"}}'
+_SCOPE = f'{{"name":"{_names.SCOPE}","version":"{__version__}"}}'.encode()
+_ROOT = b'%b%016x","parentSpanId":"","startTimeUnixNano":"%d","endTimeUnixNano":"%d",%b}'
+_CHILD = b'%b%016x","parentSpanId":"%016x","startTimeUnixNano":"%d","endTimeUnixNano":"%d",%b}'
 
 
-class JsonEncoder(Encoder[str]):
+class JsonEncoder(Encoder):
     """Each attribute of a span starts with a comma, which the site's part leaves off its first."""
 
     def __init__(self, limits: Limits) -> None:
-        super().__init__(limits, "", closing="]")
+        super().__init__(limits, closing=b"]")
 
-    def _spans(self, spans: Sequence[SpanData], bodies: list[str], batch: Batch) -> list[str]:
-        opening = f'{{"traceId":"{batch.trace_id.to_bytes(16, "big").hex()}","spanId":"'
-        offset = batch.wall_offset
-        pieces = []
-        for span, body in zip(spans, bodies, strict=True):
-            parent = span.parent_id.to_bytes(8, "big").hex() if span.parent_id else ""
-            pieces.append(
-                f'{opening}{span.span_id.to_bytes(8, "big").hex()}","parentSpanId":"{parent}",'
-                f'"startTimeUnixNano":"{span.start + offset}",'
-                f'"endTimeUnixNano":"{span.end + offset}",{body}}}'
-            )
-        return pieces
+    def _opening(self, trace_id: int) -> bytes:
+        return b'{"traceId":"%032x","spanId":"' % trace_id
 
-    def _general(self, span: SpanData, batch: Batch) -> str:
+    def _span(self, span: SpanData, opening: bytes, wall_offset: int, body: bytes) -> bytes:
+        start, end = span.start + wall_offset, span.end + wall_offset
+        if span.parent_id:
+            return _CHILD % (opening, span.span_id, span.parent_id, start, end, body)
+        return _ROOT % (opening, span.span_id, start, end, body)
+
+    def _general(self, span: SpanData, batch: Batch) -> bytes:
         limited = self._limits.apply(span, batch)
         fields = [_name_and_kind(span.site), _bounded(limited.attributes)]
         if limited.events:
@@ -59,25 +56,23 @@ class JsonEncoder(Encoder[str]):
         if span.status is not StatusCode.UNSET:
             message = span.status_message if span.status is StatusCode.ERROR else ""
             fields.append(f'"status":{{"code":{span.status.value},"message":{_quoted(message)}}}')
-        return ",".join(fields)
+        return ",".join(fields).encode()
 
-    def _attribute(self, key: str, value: Value) -> str:
-        return f",{_key(key)}{_value(value)}}}"
+    def _attribute(self, key: str, value: Value) -> bytes:
+        return f",{_key(key)}{_value(value)}}}".encode()
 
-    def _integer(self, key: str, value: int) -> str:
-        return f',{_key(key)}{{"intValue":"{value}"}}}}'
+    def _integer(self, key: str, value: int) -> bytes:
+        return f',{_key(key)}{{"intValue":"{value}"}}}}'.encode()
 
-    def _encode_site(self, site: Site, attributes: str) -> str:
-        return f'{_name_and_kind(site)},"attributes":[{attributes[1:]}'
+    def _encode_site(self, site: Site, attributes: bytes) -> bytes:
+        return f'{_name_and_kind(site)},"attributes":['.encode() + attributes[1:]
 
-    def _encode_resource(self, attributes: Attributes) -> str:
-        return f"{{{_bounded(Bounded(attributes, 0))}}}"
+    def _encode_resource(self, attributes: Attributes) -> bytes:
+        return f"{{{_bounded(Bounded(attributes, 0))}}}".encode()
 
-    def _wrap(self, resource: str, pieces: list[str]) -> bytes:
-        return (
-            f'{{"resourceSpans":[{{"resource":{resource},'
-            f'"scopeSpans":[{{"scope":{_SCOPE},"spans":[{",".join(pieces)}]}}]}}]}}\n'
-        ).encode()
+    def _wrap(self, resource: bytes, pieces: list[bytes]) -> bytes:
+        document = b'{"resourceSpans":[{"resource":%b,"scopeSpans":[{"scope":%b,"spans":[%b]}]}]}\n'
+        return document % (resource, _SCOPE, b",".join(pieces))
 
 
 def _name_and_kind(site: Site) -> str:

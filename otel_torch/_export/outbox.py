@@ -20,8 +20,8 @@ from otel_torch._export.spool_format import RELEASED
 from otel_torch._faults import warn_once
 from otel_torch._pacing import Pacer
 
-# With the quarter second that a step takes to get here, a killed process loses under a second of steps.
-OVERDUE_S = 0.5
+# With the half second that a step takes to get here, a killed process loses under a second of steps.
+OVERDUE_S = 0.4
 # Held in memory while the spool cannot be written. Beyond it the backlog fills, and sheds whole traces.
 _MEMORY = 4_000_000
 

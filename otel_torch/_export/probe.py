@@ -56,8 +56,7 @@ def probe_destinations(settings: Settings) -> Iterator[tuple[str, str]]:
 
 
 def _one_span() -> Batch:
-    span = SpanData()
-    span.site, span.span_id = Site("doctor", Kind.USER), secrets.randbits(63) + 1
+    span = SpanData(Site("doctor", Kind.USER), secrets.randbits(63) + 1)
     span.end = time.time_ns()
     span.start = span.end - 1_000_000
     return Batch(Source("", "", 0, 1, {"service.name": SERVICE}, {}), secrets.randbits(127) + 1, [span], 0)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Sequence
 
 from opentelemetry.trace import StatusCode
 
@@ -28,22 +27,22 @@ _ONE_BYTE = [bytes([number]) for number in range(0x80)]
 _two_bytes, _three_bytes, _four_bytes = (struct.Struct(f"{count}B").pack for count in (2, 3, 4))
 
 
-class ProtobufEncoder(Encoder[bytes]):
+class ProtobufEncoder(Encoder):
     def __init__(self, limits: Limits) -> None:
-        super().__init__(limits, b"", closing=b"")
+        super().__init__(limits, closing=b"")
 
-    def _spans(self, spans: Sequence[SpanData], bodies: list[bytes], batch: Batch) -> list[bytes]:
-        opening = b"\x0a\x10%b\x12\x08" % batch.trace_id.to_bytes(16, "big")
-        offset, join = batch.wall_offset, b"".join
-        pieces = []
-        for span, body in zip(spans, bodies, strict=True):
-            if span.parent_id:
-                ids = _child_ids(opening, span.span_id, _PARENT_TAG, span.parent_id)
-            else:
-                ids = _root_ids(opening, span.span_id)
-            times = _times(_START_TAG, span.start + offset, _END_TAG, span.end + offset)
-            pieces.append(join((_span_header(len(ids) + len(times) + len(body)), ids, times, body)))
-        return pieces
+    def _opening(self, trace_id: int) -> bytes:
+        return b"\x0a\x10" + trace_id.to_bytes(16, "big") + b"\x12\x08"
+
+    def _span(self, span: SpanData, opening: bytes, wall_offset: int, body: bytes) -> bytes:
+        if span.parent_id:
+            ids = _child_ids(opening, span.span_id, _PARENT_TAG, span.parent_id)
+        else:
+            ids = _root_ids(opening, span.span_id)
+        times = _times(_START_TAG, span.start + wall_offset, _END_TAG, span.end + wall_offset)
+        length = len(ids) + len(times) + len(body)
+        header = _SPAN_HEADERS[length] if length < len(_SPAN_HEADERS) else _span_header(length)
+        return b"".join((header, ids, times, body))
 
     def _general(self, span: SpanData, batch: Batch) -> bytes:
         limited = self._limits.apply(span, batch)
@@ -102,9 +101,11 @@ def _count(number: int, count: int) -> bytes:
     return _ONE_BYTE[number << 3] + _varint(count) if count else b""
 
 
-@functools.lru_cache(maxsize=1024)
 def _span_header(length: int) -> bytes:
     return b"\x12" + _varint(length)
+
+
+_SPAN_HEADERS = [_span_header(length) for length in range(1024)]
 
 
 @functools.lru_cache(maxsize=1024)

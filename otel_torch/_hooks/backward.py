@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
-from otel_torch._hooks.calls import Function, spanning
-from otel_torch._hooks.eager import is_plain_call
+from otel_torch._hooks.calls import Function, as_phase
 from otel_torch._hooks.patches import Patches
+from otel_torch._hooks.updates import span_of_backward
 from otel_torch._settings import HookSettings
-from otel_torch._tracing.phases import PhaseSpan, begin_backward, current_loop
 
 
 def install(patches: Patches, settings: HookSettings) -> None:
@@ -20,10 +17,4 @@ def install(patches: Patches, settings: HookSettings) -> None:
 
 
 def as_backward(run: Function, patches: Patches) -> Function:
-    return spanning(patches, _begin)(run)
-
-
-def _begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> PhaseSpan | None:
-    # Reentrant checkpointing runs the engine again inside a backward.
-    loop = current_loop() if is_plain_call() else None
-    return begin_backward(loop) if loop else None
+    return as_phase(run, patches, span_of_backward)

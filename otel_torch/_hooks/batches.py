@@ -1,4 +1,4 @@
-"""Notes the shape of a step's batch, since uneven sequence lengths are a leading cause of stragglers."""
+"""A batch's fetch, and its shape: uneven sequence lengths are a leading cause of stragglers."""
 
 from __future__ import annotations
 
@@ -10,9 +10,15 @@ from typing import Any
 from torch import Tensor
 
 from otel_torch._tracing.loop import Loop
+from otel_torch._tracing.phases import PhaseSpan, begin_fetch, current_loop
 
 _MAX_DEPTH = 3
 _MAX_ITEMS = 8
+
+
+def span_of_fetch(args: tuple[Any, ...], of_iterator: bool) -> PhaseSpan | None:
+    loop = current_loop()
+    return None if loop is None else begin_fetch(loop, args[0] if of_iterator else None)
 
 
 def note_batch(loop: Loop, batch: Any) -> None:

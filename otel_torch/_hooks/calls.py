@@ -7,17 +7,21 @@ import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import CellType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from otel_torch import _compiling
 from otel_torch._compiling import never_compile, transparent
 from otel_torch._faults import report_fault
 from otel_torch._hooks.patches import Patches
-from otel_torch._tracing.phases import recover
+from otel_torch._tracing.phases import OpenPhase, recover
+from otel_torch._tracing.spans import Block
 
 Function: TypeAlias = Callable[..., Any]
 # Takes a call's arguments, and gives its span or None.
 SpanFor: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], AbstractContextManager[Any] | None]
+# The same for a phase, which has begun.
+PhaseFor: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], OpenPhase | Block | None]
+_Phase = TypeVar("_Phase")
 
 
 def spanning(patches: Patches, span_for: SpanFor) -> Callable[[Function], Function]:
@@ -27,19 +31,53 @@ def spanning(patches: Patches, span_for: SpanFor) -> Callable[[Function], Functi
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if _compiling.is_dynamo_compiling():
                 return function(*args, **kwargs)
-            try:
-                span = guarded(span_for, args, kwargs) if patches.active else None
-                if span is None:
-                    return function(*args, **kwargs)
-                with span:
-                    return function(*args, **kwargs)
-            except KeyboardInterrupt:
-                recover()
-                raise
+            span = guarded(span_for, args, kwargs) if patches.active else None
+            if span is None:
+                return function(*args, **kwargs)
+            with span:
+                return function(*args, **kwargs)
 
         return wrapper
 
     return wrap
+
+
+def as_phase(function: Function, patches: Patches, phase_for: PhaseFor) -> Function:
+    """Like `spanning`, for the calls of every step, where a `with` would be a tenth of their cost."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if _compiling.is_dynamo_compiling():
+            return function(*args, **kwargs)
+        try:
+            span = begin_phase(phase_for, args, kwargs) if patches.active else None
+            if span is None:
+                return function(*args, **kwargs)
+            try:
+                result = function(*args, **kwargs)
+            except BaseException as error:
+                end_phase(span, error)
+                raise
+            end_phase(span, None)
+            return result
+        except KeyboardInterrupt:
+            recover()
+            raise
+
+    return wrapper
+
+
+@never_compile
+def begin_phase(phase_for: Callable[[Any, Any], _Phase | None], first: Any, second: Any) -> _Phase | None:
+    try:
+        return phase_for(first, second)
+    except Exception:
+        report_fault("starting a phase")
+        return None
+
+
+@never_compile
+def end_phase(span: OpenPhase | Block, error: BaseException | None) -> None:
+    span.close(error)
 
 
 @never_compile

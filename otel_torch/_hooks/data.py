@@ -8,11 +8,13 @@ from typing import Any
 from torch.utils.data import dataloader
 
 from otel_torch import _compiling
-from otel_torch._hooks.batches import note_batch
-from otel_torch._hooks.calls import guarded
+from otel_torch._compiling import never_compile
+from otel_torch._faults import report_fault
+from otel_torch._hooks.batches import note_batch, span_of_fetch
+from otel_torch._hooks.calls import begin_phase, end_phase
 from otel_torch._hooks.patches import Patches
 from otel_torch._settings import HookSettings
-from otel_torch._tracing.phases import PhaseSpan, begin_fetch, current_loop, recover
+from otel_torch._tracing.phases import OpenPhase, recover
 
 
 def install(patches: Patches, settings: HookSettings) -> None:
@@ -26,12 +28,15 @@ def as_fetch(fetch: Callable[..., Any], patches: Patches, of_iterator: bool) -> 
         if _compiling.is_dynamo_compiling():
             return fetch(*args, **kwargs)
         try:
-            span = guarded(_begin, args[0] if of_iterator else None) if patches.active else None
+            span = begin_phase(span_of_fetch, args, of_iterator) if patches.active else None
             if span is None:
                 return fetch(*args, **kwargs)
-            with span:
+            try:
                 batch = fetch(*args, **kwargs)
-                guarded(note_batch, span.loop, batch)
+            except BaseException as error:
+                end_phase(span, error)
+                raise
+            _end_with(span, batch)
             return batch
         except KeyboardInterrupt:
             recover()
@@ -40,6 +45,11 @@ def as_fetch(fetch: Callable[..., Any], patches: Patches, of_iterator: bool) -> 
     return wrapper
 
 
-def _begin(iterator: object | None) -> PhaseSpan | None:
-    loop = current_loop()
-    return begin_fetch(loop, iterator) if loop else None
+@never_compile
+def _end_with(span: OpenPhase, batch: object) -> None:
+    try:
+        note_batch(span.loop, batch)
+    except Exception:
+        report_fault("noting a batch's shape")
+    finally:
+        span.close(None)

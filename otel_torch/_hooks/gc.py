@@ -71,5 +71,4 @@ def _interrupted(tracer: Tracer, start: int) -> Parent:
 
 
 def _is_busy(loop: Loop, now: int) -> bool:
-    last = loop.passes.last_phase_end
-    return loop.under_way or (loop.expects_step and last is not None and now - last[0] < _IDLE_NS)
+    return loop.under_way or (loop.expects_step and now - loop.passes.last_end < _IDLE_NS)

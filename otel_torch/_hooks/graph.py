@@ -17,7 +17,7 @@ from otel_torch import _compiling, _names
 from otel_torch._compiling import never_compile
 from otel_torch._faults import report_fault
 from otel_torch._finished import Site
-from otel_torch._hooks.calls import spanning
+from otel_torch._hooks.calls import as_phase
 from otel_torch._hooks.eager import in_backward
 from otel_torch._hooks.patches import Patches
 from otel_torch._names import Cause, Kind, Phase
@@ -48,7 +48,7 @@ class Rehearsal(Loop):
     def __init__(self, real: Loop) -> None:
         super().__init__(real.tracer)
         self.real = real
-        self.stepped = True
+        self.stepped, self.paused, self.nested = True, True, real.nested
         # So that a `step()` inside the capture does nothing.
         self.by_hand = not real.tracer.steps.detecting
         self.contents = Contents()
@@ -97,7 +97,7 @@ def install(patches: Patches, settings: HookSettings) -> None:
         return wrapper
 
     patches.wrap(torch.cuda.CUDAGraph, "capture_begin", wrap_begin)
-    patches.wrap(torch.cuda.CUDAGraph, "replay", spanning(patches, _begin_replay))
+    patches.wrap(torch.cuda.CUDAGraph, "replay", lambda replay: as_phase(replay, patches, _begin_replay))
     # Newer versions can also end a capture in two halves.
     for name in ("capture_end", "capture_end_post"):
         if hasattr(torch.cuda.CUDAGraph, name):
@@ -111,7 +111,6 @@ def _begin_capture(graph: torch.cuda.CUDAGraph) -> None:
         loop = current_loop()
         if loop is not None and not isinstance(loop, Rehearsal):
             this_thread.loop = rehearsal = Rehearsal(loop)
-            this_thread.paused = True
             _contents[graph] = rehearsal.contents
     except Exception:
         report_fault("tracing a graph's capture")
@@ -121,7 +120,7 @@ def _begin_capture(graph: torch.cuda.CUDAGraph) -> None:
 def _end_capture() -> None:
     try:
         if isinstance(rehearsal := this_thread.loop, Rehearsal):
-            this_thread.loop, this_thread.paused = rehearsal.real, False
+            this_thread.loop = rehearsal.real
             rehearsal.tracer.finish(rehearsal.record)
     except Exception:
         report_fault("tracing a graph's capture")

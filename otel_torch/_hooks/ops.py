@@ -31,11 +31,8 @@ from otel_torch._hooks.eager import in_backward
 from otel_torch._hooks.patches import Patches
 from otel_torch._hooks.rpc.client import SENDERS
 from otel_torch._settings import HookSettings
-from otel_torch._tracing import steps
 from otel_torch._tracing.context import SPAN_KEY, get_context
-from otel_torch._tracing.phases import PhaseSpan
 from otel_torch._tracing.records import Parent, Record
-from otel_torch._tracing.spans import Block
 from otel_torch._tracing.stretch import parent_from
 from otel_torch._tracing.tracer import Tracer, process, this_thread
 
@@ -53,10 +50,25 @@ class _Recorder(threading.local):
     held = 0
 
     def __init__(self) -> None:
-        self.blocks: set[Block] = set()
+        self.spans: set[object] = set()
 
 
 _recorder = _Recorder()
+
+
+class _Listener:
+    def __init__(self, patches: Patches) -> None:
+        self._patches = patches
+
+    def entered(self, span: object) -> None:
+        _hold()
+        _recorder.spans.add(span)
+        _release(self._patches)
+
+    def left(self, span: object) -> None:
+        _hold()
+        _recorder.spans.discard(span)
+        _release(self._patches)
 
 
 def install(patches: Patches, settings: HookSettings) -> None:
@@ -72,22 +84,6 @@ def install(patches: Patches, settings: HookSettings) -> None:
 
         return wrapper
 
-    def wrap_begin(begin: Callable[..., None]) -> Callable[..., None]:
-        def wrapper(block: Block, *args: Any) -> None:
-            blocks = _recorder.blocks
-
-            def leave() -> None:
-                del block.leave
-                blocks.discard(block)
-                unrecorded(block.leave)()
-
-            # On the span itself, so that its thread stops recording even if the hook is gone by then.
-            block.leave = leave  # type: ignore[method-assign]
-            blocks.add(block)
-            begin(block, *args)
-
-        return unrecorded(wrapper)
-
     def exclude(owner: object, *names: str) -> None:
         for name in names:
             patches.wrap(owner, name, unrecorded)
@@ -97,10 +93,8 @@ def install(patches: Patches, settings: HookSettings) -> None:
         exclude(api, "_get_should_profile", *SENDERS)
         exclude(api.PyRRef, "to_here")
 
-    patches.wrap(Block, "begin", wrap_begin)
-    # Only once a phase has ended does its loop know whether the step goes on.
-    exclude(PhaseSpan, "__exit__")
-    exclude(steps._StepByHand, "__enter__", "__exit__")
+    process.listener = _Listener(patches)
+    patches.on_undo(lambda: setattr(process, "listener", None))
     exclude(profiler, "_prepare_profiler", "_enable_profiler")
     exclude(profiler_legacy, "_enable_profiler_legacy")
     # A range that began under one kind of profiler must not end under another.
@@ -131,7 +125,7 @@ def _release(patches: Patches) -> None:
     recorder.held -= 1
     try:
         tracer = process.tracer
-        if tracer is None or recorder.held or not patches.active or not (recorder.blocks or _is_mid_step()):
+        if tracer is None or recorder.held or not patches.active or not (recorder.spans or _is_mid_step()):
             return
         # Under an event loop, the next operator may be another task's.
         if _profiler_enabled() or in_backward() or (_get_running_loop() and not process.in_notebook):
@@ -179,8 +173,7 @@ def _add_spans(events: Iterable[Any], tracer: Tracer, parent: Parent, began: int
             if (name := event.name()).startswith("aten::"):
                 opened, handle = event, event.handle()
         elif event.handle() == handle:
-            record = Record()
-            record.site, record.span_id, record.parent = _site(name, on_device), tracer.next_span_id(), parent
+            record = Record(_site(name, on_device), tracer.next_span_id(), parent)
             record.start = min(max(began, int(opened.start_us() * 1000) - offset), now)
             record.end = min(record.start + max(0, int(opened.cpu_elapsed_us(event) * 1000)), now)
             record.finished = True

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from time import monotonic_ns
-from typing import cast
 
 from otel_torch._export.ledger import Dropped
 from otel_torch._faults import report_fault
@@ -129,7 +128,7 @@ class Assembler:
         self._pacer.breathe()
 
     def _assembly_of(self, trace: Trace, record: Record, shedding: bool) -> Assembly:
-        assembly = cast("Assembly | None", trace.assembly)
+        assembly: Assembly | None = trace.assembly
         if assembly is None:
             assembly = trace.assembly = Assembly()
             if shedding and not trace.kept:

@@ -21,8 +21,8 @@ from otel_torch._pipeline.release import Observer, Releaser
 from otel_torch._pipeline.stalls import StallWatch
 from otel_torch._tracing.tracer import Tracer
 
-# Often enough that a kill loses under a second of steps.
-_TICK_S = 0.25
+# Each tick costs a millisecond of CPU in all. This is often enough that a kill loses under a second of steps.
+_TICK_S = 0.5
 # While somebody waits for the device to catch up.
 _EAGER_TICK_S = 0.002
 

@@ -24,8 +24,8 @@ Observer = Callable[[Batch], None]
 # An observer sees a large batch in pieces, between which we can let go of the GIL.
 _PIECE = 128
 _ERROR = StatusCode.ERROR
-_RELEASED = Record()
-_RELEASED.site, _RELEASED.finished = Site("released", Kind.OTHER), True
+_RELEASED = Record(Site("released", Kind.OTHER), 0, None)
+_RELEASED.finished = True
 
 
 class Releaser:
@@ -37,7 +37,7 @@ class Releaser:
         self._observers = observers
         self._left_out = left_out
         self._pacer = pacer
-        self._thinner = Thinner(tracer.next_span_id, left_out, pacer)
+        self._thinner = Thinner(tracer, left_out, pacer)
         self._slow_steps = SlowSteps()
         self._tops: Tops | None = None
 
@@ -58,7 +58,7 @@ class Releaser:
         tops = self._tops
         if tops is None or tops.source is not source:
             tops = self._tops = Tops(tracer, source)
-        trace_id = tracer.trace_id_of(trace)
+        trace_id = tracer.trace_id_of(trace, tops.group)
         records, assembly.ready = assembly.ready, []
         top = trace.top if assembly.closed and not assembly.top_released else None
         # A trace under the application's span has no end that we see, only a silence.
@@ -66,7 +66,7 @@ class Releaser:
         records = self._connect(trace, assembly, records, tops)
         if trace.kind is not None and (top is None or trace.ends_with_children or top.end_mark is not None):
             # A pause may as well have come after the step.
-            ends = (r.end for r in records if r is not top and r.site.kind != Kind.PAUSE)
+            ends = [r.end for r in records if r is not top and r.site.kind != Kind.PAUSE]
             assembly.last_end = max(assembly.last_end, max(ends, default=0))
         if top is not None:
             assembly.top_released = True
@@ -121,13 +121,14 @@ class Releaser:
                 continue
             connected.append(record)
             parent = record.parent
-            if type(parent) is Stretch:
+            if isinstance(parent, Stretch):
                 parent = parent.parent
             if type(parent) is not Record or parent.discarded:
                 parent = parent and above(parent)
             if type(parent) is Record:
-                record.parent_id = parent.span_id
-                parent.children_ns += record.end - record.start
+                ours = parent
+                record.parent_id = ours.span_id
+                ours.children_ns += record.end - record.start
             elif record is not top or trace.kind is None:
                 record.parent_id = 0 if parent is None else parent.span_id  # type: ignore[union-attr]
                 if top is None or record is top:
@@ -150,10 +151,11 @@ class Releaser:
     def _show(self, batch: Batch) -> None:
         spans = batch.spans
         try:
-            for start in range(0, len(spans), _PIECE):
-                if len(spans) > _PIECE:
+            if len(spans) > _PIECE:
+                for start in self._pacer.paced(range(0, len(spans), _PIECE)):
                     batch.spans = spans[start : start + _PIECE]
-                    self._pacer.breathe()
+                    self._show(batch)
+            elif spans:
                 for observe in self._observers:
                     observe(batch)
         except Exception:

@@ -8,6 +8,7 @@ from collections import deque
 _SLOW_FACTOR = 2
 _REMEMBERED = 64
 _ENOUGH = 4
+_BETWEEN_SORTS = 16
 
 
 class SlowSteps:
@@ -21,6 +22,6 @@ class SlowSteps:
         slow = duration > self._limit
         self._recent.append(duration)
         self._count += 1
-        if self._count % _ENOUGH == 0:
+        if self._count % (_ENOUGH if self._count < _REMEMBERED else _BETWEEN_SORTS) == 0:
             self._limit = _SLOW_FACTOR * sorted(self._recent)[(len(self._recent) - 1) // 2]
         return slow

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 from operator import attrgetter
 
 from opentelemetry.trace import StatusCode
@@ -14,6 +13,7 @@ from otel_torch._names import Kind
 from otel_torch._pacing import Pacer
 from otel_torch._pipeline.assembly import Assembly
 from otel_torch._tracing.records import Record, Trace, nearest_record
+from otel_torch._tracing.tracer import Tracer
 
 SPANS_PER_TRACE = 10_000
 FOLD_AFTER = 32
@@ -31,8 +31,8 @@ _EXPENDABLE = (Kind.OP, Kind.MODULE, Kind.COLLECTIVE, Kind.USER, Kind.RPC, Kind.
 
 
 class Thinner:
-    def __init__(self, next_span_id: Callable[[], int], left_out: Counter[str], pacer: Pacer) -> None:
-        self._next_span_id = next_span_id
+    def __init__(self, tracer: Tracer, left_out: Counter[str], pacer: Pacer) -> None:
+        self._tracer = tracer
         self._left_out = left_out
         self._pacer = pacer
 
@@ -88,8 +88,8 @@ class Thinner:
         folds = assembly.folds = assembly.folds or {}
         fold = folds.get(key)
         if fold is None:
-            fold = folds[key] = Record()
-            fold.site, fold.span_id, fold.parent_id = record.site, self._next_span_id(), key[0]
+            fold = folds[key] = Record(record.site, self._tracer.next_span_id(), None)
+            fold.parent_id = key[0]
             fold.start, fold.end, fold.exposed = record.start, record.end, True
             if record.stream is not None:
                 fold.stream, fold.host_start, fold.host_end = (
@@ -150,7 +150,7 @@ def _replacement(record: Record) -> int:
 def _weight(record: Record, trace: Trace) -> float:
     size = _HOST_SPAN_BYTES if record.stream is None else _DEVICE_SPAN_BYTES
     size += len(record.site.name) + _size(record.site.attributes) + _size(record.attributes)
-    size += _size(trace.attributes) + sum(_size(event.attributes) for event in record.events)
+    size += _size(trace.attributes) + sum([_size(event.attributes) for event in record.events])
     return max(1.0, size / _SPAN_BYTES)
 
 

@@ -34,7 +34,7 @@ class Tops:
 
         settings = tracer.settings
         position, peers = tracer.identity.peers
-        self._group, place = divmod(position, settings.ranks_per_trace)
+        self.group, place = divmod(position, settings.ranks_per_trace)
         self._groups = -(-peers // settings.ranks_per_trace)
         self.sends_root = place == 0
         self.ranks_in_trace = min(peers, settings.ranks_per_trace)
@@ -65,8 +65,7 @@ class Tops:
 
     def root(self, trace: Trace, top: Record) -> SpanData:
         assert trace.kind is not None
-        root = SpanData()
-        root.site, root.span_id = self._roots[trace.kind], top.parent_id
+        root = SpanData(self._roots[trace.kind], top.parent_id)
         root.start, root.end = top.start, top.end
         if top.stream is not None:
             root.stream, root.host_start, root.host_end = top.stream, top.host_start, top.host_end
@@ -99,7 +98,7 @@ class Tops:
     def _neighbours(self, trace: Trace) -> list[Link]:
         """The first of a step's traces and the next, so that all can be reached whatever their number."""
         assert trace.key is not None
-        groups = sorted({0, (self._group + 1) % self._groups} - {self._group})
+        groups = sorted({0, (self.group + 1) % self._groups} - {self.group})
         trace_ids = (ids.shared_trace_id(self._tracer.identity.seed, trace.key, group) for group in groups)
         return [Link(trace_id, ids.root_span_id(trace_id), {}) for trace_id in trace_ids]
 

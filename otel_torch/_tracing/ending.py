@@ -58,8 +58,7 @@ def note_crash(tracer: Tracer, error: BaseException | None) -> None:
 def leave_parents_span(tracer: Tracer) -> None:
     """In a forked child. A loader's worker outlives the step in which it was forked."""
     tracer.renew_locks()
-    this_thread.loop = None
-    this_thread.nested = False
+    this_thread.loop = this_thread.visit = None
     this_thread.uses_device = True
     if isinstance(get_context().get(SPAN_KEY), (LiveSpan, Stretch)):
-        make_current(None)
+        make_current(None, get_context())

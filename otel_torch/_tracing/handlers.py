@@ -8,7 +8,6 @@ is a loop like any other, and its first iteration becomes a step too, unless its
 from __future__ import annotations
 
 from time import monotonic_ns
-from typing import Any
 
 from otel_torch._finished import Attributes
 from otel_torch._tracing.loop import Loop
@@ -42,19 +41,9 @@ class HandlerLoop(Loop):
     _pinned: Pending | None = None
 
     def __init__(self, tracer: Tracer, attributes: Attributes | None) -> None:
-        # Most handlers have no phase, so the rest is made when it is first asked for.
-        self.tracer, self._attributes, self._is_made = tracer, attributes, False
-
-    def __getattr__(self, name: str) -> Any:
-        if not self._is_made:
-            self._make()
-        return object.__getattribute__(self, name)
-
-    def _make(self) -> None:
-        self._is_made = True
-        super().__init__(self.tracer)
-        self.passes = passes = _PassesOfCall(self.tracer)
-        passes.attributes = self._attributes
+        super().__init__(tracer)
+        self.passes = passes = _PassesOfCall(tracer)
+        passes.attributes = attributes
         # It has work of its own: its fetches are not read ahead for another loop, nor is its backward lent.
         self._begin((monotonic_ns(), None)).called = True
         # Each update is real, and an optimizer's count says nothing of this process's steps.
@@ -78,7 +67,7 @@ class HandlerLoop(Loop):
         pending = self.pending or self._begin(at)
         if (pending.backwards or pending.fetches) and self.tracer.steps.detecting:
             self._updated.add(optimizer)
-        return self._parent(at, attach=False)
+        return self._parent(at, becomes_current=False)
 
     def open_step(self, pending: Pending, number: int | None) -> Trace:
         self.enlist()
@@ -98,8 +87,6 @@ class HandlerLoop(Loop):
 
     def close(self) -> None:
         """The handler has returned."""
-        if not self._is_made:
-            return
         with self.tracer.lock:
             if self._first is not None:
                 self._first.settle(None)
@@ -130,14 +117,19 @@ class HandlerLoop(Loop):
 class Visit:
     """Lends this thread to a handler or a callback, and then leaves it as it was."""
 
-    __slots__ = ("_before", "_loop")
-
     def __init__(self, tracer: Tracer, attributes: Attributes | None, uses_device: bool) -> None:
+        self._tracer, self._attributes = tracer, attributes
+        self._loop: HandlerLoop | None = None
         thread = this_thread
-        self._before = thread.loop, thread.nested, thread.uses_device
-        thread.loop = self._loop = HandlerLoop(tracer, attributes)
-        thread.nested, thread.uses_device = False, uses_device
+        self._before = thread.loop, thread.visit, thread.uses_device
+        thread.loop, thread.visit, thread.uses_device = None, self, uses_device
+
+    def loop(self) -> HandlerLoop:
+        """Made when it is first asked for, since most handlers have no phase."""
+        self._loop = self._loop or HandlerLoop(self._tracer, self._attributes)
+        return self._loop
 
     def end(self) -> None:
-        this_thread.loop, this_thread.nested, this_thread.uses_device = self._before
-        self._loop.close()
+        this_thread.loop, this_thread.visit, this_thread.uses_device = self._before
+        if self._loop is not None:
+            self._loop.close()

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
 from hashlib import blake2b
 
 
-def span_id_source() -> Callable[[], int]:
+def span_ids() -> Iterator[int]:
     """Counts up from a random place, far enough from every other process's never to meet it."""
-    return itertools.count((int.from_bytes(os.urandom(8), "big") >> 1) + 1).__next__
+    return itertools.count((int.from_bytes(os.urandom(8), "big") >> 1) + 1)
 
 
 def random_trace_id() -> int:

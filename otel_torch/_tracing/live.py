@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opentelemetry.trace import INVALID_SPAN_CONTEXT, Span, SpanContext, Status, StatusCode
 
@@ -19,17 +19,14 @@ from otel_torch._attributes import (
 from otel_torch._compiling import never_compile
 from otel_torch._faults import report_fault
 from otel_torch._finished import Event, Link
+from otel_torch._tracing.scope import Scope
 
-if TYPE_CHECKING:
-    from otel_torch._tracing.records import Record
-    from otel_torch._tracing.tracer import Tracer
+# In the year 2116. Sums of later times would not fit 64 bits.
+_LATEST_NS = 2**62
 
 
-class LiveSpan(Span):
+class LiveSpan(Scope, Span):
     """A finished record belongs to the pipeline, so nothing here changes one."""
-
-    tracer: Tracer
-    record: Record
 
     @never_compile
     def get_span_context(self) -> SpanContext:
@@ -109,4 +106,6 @@ class LiveSpan(Span):
 
 
 def _monotonic(unix_ns: int | None) -> int:
-    return time.monotonic_ns() + (0 if unix_ns is None else int(unix_ns) - time.time_ns())
+    if unix_ns is None:
+        return time.monotonic_ns()
+    return time.monotonic_ns() + min(max(int(unix_ns), 0), _LATEST_NS) - time.time_ns()

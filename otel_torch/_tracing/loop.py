@@ -2,7 +2,7 @@
 
 The thread reports each fetch, module call, backward and update as it begins, and is told the parent for
 its span. What it does is `pending` until an update shows it to be a step, or a fetch an evaluation.
-Callers hold the tracer's lock, because other threads ask for `guess`.
+Callers hold the tracer's lock, because other threads ask for `guess`. Only `carry_on` needs none.
 """
 
 from __future__ import annotations
@@ -15,15 +15,16 @@ from typing import TYPE_CHECKING, Any
 from opentelemetry.trace import Span, SpanContext
 
 from otel_torch._faults import warn_once
-from otel_torch._tracing.context import SPAN_KEY, get_context, make_current
+from otel_torch._tracing.context import get_context, make_current, span_in
 from otel_torch._tracing.passes import Passes
 from otel_torch._tracing.pending import Pending
 from otel_torch._tracing.records import Instant, Parent, Record, Trace
 from otel_torch._tracing.stretch import Stretch, beneath, lies_in, parent_from, stretch_above
+from otel_torch._tracing.stretch_span import StretchSpan
 from otel_torch._tracing.tracer import Tracer, this_thread
 
 if TYPE_CHECKING:
-    from otel_torch._tracing.spans import Block
+    from otel_torch._tracing.scope import Scope
 
 # More backward passes than anyone accumulates.
 _BACKWARDS_WITHOUT_UPDATE = 2048
@@ -38,12 +39,16 @@ class Loop:
         self.pending: Pending | None = None
         # Phases in progress. Nothing inside one begins or ends a step.
         self.depth = 0
-        self.outermost: Block | None = None
+        self.outermost: Scope | None = None
+        # Inside a module call or a fetch, where a module call is no phase.
+        self.nested = False
+        # In a CUDA graph's capture, where automatic spans would be of launches that no device ran.
+        self.paused = False
         # Inside `step()`, where the user does.
         self.by_hand = False
         self.stepped = False
         # The update in progress, and the optimizers whose first call only created their state.
-        self.update_span: Block | None = None
+        self.update_span: Scope | None = None
         self.initialised: set[int] = set()
         # An optimizer has run outside every phase; one has run inside the phase in progress.
         self.updates_in_the_open = False
@@ -129,8 +134,9 @@ class Loop:
         elif self._iterator is None or self._iterator() is not iterator:
             self._iterator = weakref.ref(iterator, self._left_loader)
         self._last_was_fetch = True
-        (self.pending or self._begin(at)).fetches += 1
-        return self._parent(at, attach=self.tracer.steps.detecting)
+        pending = self.pending or self._begin(at)
+        pending.fetches += 1
+        return self._parent(at, becomes_current=self.tracer.steps.detecting)
 
     def exhausted(self) -> None:
         """The fetch found no batch. What follows is not yet part of any step."""
@@ -163,20 +169,33 @@ class Loop:
             stretch.only_evaluated = False
         return parent
 
+    def carry_on(self, current: object, trains: bool, is_backward: bool) -> Stretch | None:
+        """A short cut for `call` and `backward` in the middle of a step, where they decide nothing."""
+        pending = self.pending
+        if pending is None or not self.stepped or not pending.stretches:
+            return None
+        stretch = pending.stretches[-1]
+        if stretch is not current or stretch.settled:
+            return None
+        if not pending.trains and (not trains or pending.evaluated or self.passes.evaluation is not None):
+            return None
+        if is_backward:
+            self._count_backward(pending, self._last_was_fetch and pending.called)
+        pending.trains = pending.called = True
+        self._last_was_fetch = False
+        return stretch
+
     def backward(self, at: Instant) -> Parent:
         ahead = self._last_was_fetch and self.pending is not None and self.pending.called
         parent = self.call(at, trains=True, evaluates=False)
         assert self.pending is not None
-        self.pending.fetched_ahead |= ahead
-        self.pending.backwards += 1
-        if self.pending.backwards == _BACKWARDS_WITHOUT_UPDATE:
-            self._say_unreadable()
+        self._count_backward(self.pending, ahead)
         return parent
 
     def update(self, at: Instant, optimizer: int) -> Parent:
         """An optimizer's call. The same one twice is two steps; two different ones share a step."""
         if not self.tracer.steps.detecting:
-            return parent_from(get_context().get(SPAN_KEY))
+            return parent_from(span_in(get_context()))
         step = self.passes.step
         if step is None or optimizer in self._updated:
             pending = self.pending
@@ -188,7 +207,7 @@ class Loop:
         elif self.pending is not None:
             self._decide(self.pending, step)
         self._updated.add(optimizer)
-        return self._parent(at, attach=True)
+        return self._parent(at, becomes_current=True)
 
     def open_step(self, pending: Pending, number: int | None) -> Trace:
         if not self.stepped:
@@ -250,6 +269,13 @@ class Loop:
         self.passes.close(pending.at)
         return pending
 
+    def _count_backward(self, pending: Pending, fetched_ahead: bool) -> None:
+        if fetched_ahead:
+            pending.fetched_ahead = True
+        pending.backwards += 1
+        if pending.backwards == _BACKWARDS_WITHOUT_UPDATE:
+            self._say_unreadable()
+
     def _left_loader(self, iterator: weakref.ref[Any]) -> None:
         """The iterator that fed the last step has been freed, as by a `break`. That ends the step too."""
         if iterator is not self._step_iterator or this_thread.loop is not self or self.depth or self.by_hand:
@@ -266,7 +292,7 @@ class Loop:
     def _trim_first_step(self, pending: Pending) -> None:
         """It begins with the first of its spans that is still undecided and was not for another caller."""
         if not pending.fetches:
-            pending.displaced = beneath(get_context().get(SPAN_KEY))
+            pending.displaced = beneath(span_in(get_context()))
             for stretch in pending.stretches:
                 if stretch.only_evaluated and stretch.caller() != pending.caller():
                     stretch.settle(None)
@@ -319,14 +345,13 @@ class Loop:
         pending.settle(trace)
         self.pending = None
 
-    def _parent(self, at: Instant, attach: bool) -> Parent:
+    def _parent(self, at: Instant, becomes_current: bool) -> Parent:
         """The current span if it lies where the loop now is, else a new stretch there."""
-        current: Any = get_context().get(SPAN_KEY)
+        context = get_context()
+        current = span_in(context)
         pending, trace = self.pending, self.passes.step or self.passes.evaluation
-        if type(current) is Stretch and current.pending is pending:
-            in_open_step = pending is None and current.trace is trace and self.passes.step is not None
-            if in_open_step or not current.settled:
-                return current
+        if isinstance(current, Stretch) and self._goes_on(current):
+            return current
         parent = None if current is None else parent_from(current)
         if pending is None:
             if trace is None or lies_in(parent, trace):
@@ -334,14 +359,20 @@ class Loop:
         elif parent is not None and self._goes_with(parent, pending):
             return parent
 
-        stretch = Stretch(self, current, at)
+        stretch = StretchSpan(self, current, at)
         if pending is None:
             stretch.settle(trace)
         else:
             pending.add(stretch)
-        if attach:
-            make_current(stretch)
+        if becomes_current:
+            make_current(stretch, context)
         return stretch
+
+    def _goes_on(self, stretch: Stretch) -> bool:
+        if stretch.pending is not self.pending:
+            return False
+        step = self.passes.step
+        return not stretch.settled or (self.pending is None and step is not None and stretch.trace is step)
 
     def _goes_with(self, parent: Parent, pending: Pending) -> bool:
         if above := stretch_above(parent):
@@ -352,7 +383,7 @@ class Loop:
 
     def _request(self) -> Parent:
         """The current span, if training is over and it lies in a trace that the application began since."""
-        parent = above = parent_from(get_context().get(SPAN_KEY))
+        parent = above = parent_from(span_in(get_context()))
         while type(above) is Record:
             above = above.parent
         if self.passes.step is not None or not isinstance(above, SpanContext):

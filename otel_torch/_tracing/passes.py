@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from otel_torch._clocks.marks import Mark
 from otel_torch._finished import Site
 from otel_torch._names import Kind
 from otel_torch._tracing.pending import Pending
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 # The pipeline adds the rank, which may not be known yet.
 _RANK = Site("rank", Kind.RANK)
+_STEP = Kind.STEP
 # For a process group that came after the first step, and that no hook saw coming.
 _STEPS_BETWEEN_LOOKS = 16
 
@@ -27,7 +29,9 @@ class Passes:
         self.evaluation: Trace | None = None
         # A step whose ids were needed before an update showed that there is one.
         self.upcoming: Trace | None = None
-        self.last_phase_end: Instant | None = None
+        # When the last phase ended.
+        self.last_end = 0
+        self.last_end_mark: Mark | None = None
         self._resume_at: Instant | None = None
         self._opened = 0
 
@@ -37,7 +41,7 @@ class Passes:
 
     def next_step(self, at: Instant) -> Trace:
         if self.upcoming is None:
-            self.upcoming = self._new(Kind.STEP, at)
+            self.upcoming = self._new(_STEP, at)
             self._tracer.steps.assign_next(self.upcoming)
         return self.upcoming
 
@@ -53,9 +57,9 @@ class Passes:
             if number is not None:
                 steps.renumber(step, number, by_hand=True)
         elif number is None:
-            steps.assign_next(step := self._new(Kind.STEP, pending.at))
+            steps.assign_next(step := self._new(_STEP, pending.at))
         else:
-            steps.assign(step := self._new(Kind.STEP, pending.at), number)
+            steps.assign(step := self._new(_STEP, pending.at), number)
         step.batch_shape = pending.batch_shape
         if pending.displaced is not None and (caller := pending.caller()) is not None:
             step.linked = [caller]
@@ -108,8 +112,8 @@ class Passes:
         assert top is not None
         if at is None:
             trace.ends_with_children = True
-            at = self.last_phase_end
-            if at is None or at[0] < top.start:
+            at = self.last_end, self.last_end_mark
+            if self.last_end < top.start:
                 at = top.start, top.start_mark
         trace.current = False
         self._resume_at = at

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections import deque
-
 from opentelemetry.trace import Span
 
-from otel_torch._tracing.context import SPAN_KEY, get_context
+from otel_torch._tracing.context import get_context, span_in
 from otel_torch._tracing.records import Instant, Parent, Trace
 from otel_torch._tracing.stretch import Stretch, beneath, parent_from
 
@@ -14,8 +12,8 @@ from otel_torch._tracing.stretch import Stretch, beneath, parent_from
 class Pending:
     def __init__(self, at: Instant) -> None:
         self.at = at
-        self.displaced: Span | None = beneath(get_context().get(SPAN_KEY))
-        self.stretches: deque[Stretch] = deque()
+        self.displaced: Span | None = beneath(span_in(get_context()))
+        self.stretches: list[Stretch] = []
         self.fetches = 0
         # A module ran without gradients, in eval() mode.
         self.evaluated = False
@@ -41,8 +39,11 @@ class Pending:
 
     def add(self, stretch: Stretch) -> None:
         # A process that only serves never decides; its stretches are pinned as they age.
-        while self.stretches and self.stretches[0].settled:
-            self.stretches.popleft()
+        settled = 0
+        while settled < len(self.stretches) and self.stretches[settled].settled:
+            settled += 1
+        if settled:
+            del self.stretches[:settled]
         stretch.pending = self
         self.stretches.append(stretch)
 

@@ -1,4 +1,4 @@
-"""The spans of a step's phases. Hooks ask for one, then use it as a context manager.
+"""The spans of a step's phases. Hooks ask for one, and close it.
 
 Each function returns a span that has already begun, or None if there is to be none.
 """
@@ -10,55 +10,54 @@ import threading
 from collections.abc import Callable
 from time import monotonic_ns
 from traceback import walk_stack
-from types import TracebackType
 
-from opentelemetry.trace import Span
+from opentelemetry.context import Context
 
 from otel_torch._compiling import never_compile
 from otel_torch._faults import report_fault
 from otel_torch._finished import Site
 from otel_torch._names import Kind, Phase
-from otel_torch._tracing.context import SPAN_KEY, get_context
+from otel_torch._tracing.context import get_context, span_in
+from otel_torch._tracing.live import LiveSpan
 from otel_torch._tracing.loop import Loop
-from otel_torch._tracing.records import Parent, Record
-from otel_torch._tracing.spans import Block, find_parent
+from otel_torch._tracing.records import Instant, Parent, Record
+from otel_torch._tracing.scope import Scope
+from otel_torch._tracing.spans import find_parent
 from otel_torch._tracing.tracer import Tracer, process, record_failure, this_thread
 
 DATA = Site(Phase.DATA, Kind.PHASE)
 BACKWARD = Site(Phase.BACKWARD, Kind.PHASE)
 
 
-class PhaseSpan(Block):
+class OpenPhase(Scope):
     loop: Loop
-    # Runs as the span ends, with the exception if there was one.
-    on_exit: Callable[[PhaseSpan, BaseException | None], None] | None
+    on_exit: Callable[[], None] | None
     # How things stood outside it.
     depth: int
     was_nested: bool
 
-    @never_compile
-    def __enter__(self) -> Span:
-        return self
-
-    @never_compile
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        loop, record = self.loop, self.record
-        loop.depth = self.depth
-        this_thread.nested = self.was_nested
+    def close(self, error: BaseException | None) -> None:
+        loop, tracer, record = self.loop, self.tracer, self.record
+        pending = loop.pending
+        loop.depth, loop.nested = self.depth, self.was_nested
         try:
             self.leave()
             if error is not None:
                 self._end_early(error)
+            if tracer.backward is record:
+                tracer.backward = tracer.backward_loop = None
+            if loop.update_span is self:
+                loop.update_span = None
             if self.on_exit is not None:
-                self.on_exit(self, error)
+                self.on_exit()
             if loop.updated_inside and not loop.depth:
                 _count_as_update(loop, record)
-            end = monotonic_ns(), record.start_mark and self.tracer.clock.mark_end(record.start_mark)
+            if process.listener is not None and loop.pending is not pending:
+                process.listener.left(self)  # once more, since the step does not go on after all
+            end, mark = monotonic_ns(), None if record.start_mark is None else tracer.mark_end(record)
             if not record.discarded:
-                loop.passes.last_phase_end = end
-            self.tracer.finish(record, end)
+                loop.passes.last_end, loop.passes.last_end_mark = end, mark
+            tracer.finish_at(record, end, mark)
         except Exception:
             report_fault("ending a phase")
 
@@ -71,6 +70,10 @@ class PhaseSpan(Block):
                     loop.exhausted()
         elif not record.finished and record_failure(record, error) and loop.pending is not None:
             loop.pending.failed = True
+
+
+class PhaseSpan(OpenPhase, LiveSpan):
+    """An open phase as the application finds it when it asks for the current span."""
 
 
 def current_loop() -> Loop | None:
@@ -95,6 +98,8 @@ def automatic_tracer() -> Tracer | None:
 
 def loop_in(tracer: Tracer) -> Loop:
     loop = this_thread.loop
+    if loop is None and this_thread.visit is not None:
+        loop = this_thread.loop = this_thread.visit.loop()
     if loop is None or loop.tracer is not tracer:
         loop = this_thread.loop = Loop(tracer)
         with tracer.lock:
@@ -103,14 +108,25 @@ def loop_in(tracer: Tracer) -> Loop:
 
 
 def begin_fetch(loop: Loop, iterator: object | None) -> PhaseSpan | None:
-    if this_thread.nested or (not loop.stepped and _reads_ahead(loop)):
+    if loop.nested or (not loop.stepped and _reads_ahead(loop)):
         return None
-    return _begin(loop, DATA, True, loop.fetch, iterator)
+    record, parent = _start(loop, DATA), None
+    if _loop_decides(loop):
+        with loop.tracer.lock:
+            parent = loop.fetch(_at(record), iterator)
+    return _enter(loop, record, parent, get_context(), nests=True)
 
 
 def begin_call(loop: Loop, site: Site, trains: bool, evaluates: bool) -> PhaseSpan:
     """An outermost module call, or a graph's replay."""
-    return _begin(loop, site, True, loop.call, trains, evaluates)
+    record, context = _start(loop, site), get_context()
+    parent: Parent = None
+    if _loop_decides(loop):
+        parent = None if evaluates else loop.carry_on(span_in(context), trains, is_backward=False)
+        if parent is None:
+            with loop.tracer.lock:
+                parent = loop.call(_at(record), trains, evaluates)
+    return _enter(loop, record, parent, context, nests=True)
 
 
 def begin_backward(loop: Loop) -> PhaseSpan:
@@ -118,9 +134,15 @@ def begin_backward(loop: Loop) -> PhaseSpan:
     if not loop.stepped:
         this_thread.uses_device = True
         owner = _owner_of_forward(loop)
-    span = _begin(loop, BACKWARD, True, loop.backward if owner is None else owner.lend)
-    span.on_exit = _end_backward
-    loop.tracer.backward, loop.tracer.backward_loop = span.record, loop
+    record, context = _start(loop, BACKWARD), get_context()
+    parent: Parent = None
+    if _loop_decides(loop):
+        parent = loop.carry_on(span_in(context), trains=True, is_backward=True)
+        if parent is None:
+            with loop.tracer.lock:
+                parent = loop.backward(_at(record)) if owner is None else owner.lend(_at(record))
+    span = _enter(loop, record, parent, context, nests=True)
+    loop.tracer.backward, loop.tracer.backward_loop = record, loop
     return span
 
 
@@ -130,29 +152,44 @@ def begin_update(loop: Loop, site: Site, optimizer: int, has_closure: bool = Fal
         this_thread.uses_device = True
         # Inside a phase it is a module whose call is the whole step, and not an inner loop's optimizer.
         loop.updates_in_the_open, loop.updated_inside = not loop.depth, loop.depth > 0
-    return _begin(loop, site, not has_closure, loop.update, optimizer)
+    record, parent = _start(loop, site), None
+    if _loop_decides(loop):
+        with loop.tracer.lock:
+            parent = loop.update(_at(record), optimizer)
+    return _enter(loop, record, parent, get_context(), nests=not has_closure)
 
 
-def _begin(loop: Loop, site: Site, nests: bool, place: Callable[..., Parent], *event: object) -> PhaseSpan:
-    """Every call on this path is paid for with cold caches, since a kernel has just run."""
-    tracer, thread = loop.tracer, this_thread
-    span = PhaseSpan(tracer, site)
-    span.loop, span.on_exit, span.depth, span.was_nested = loop, None, loop.depth, False
+def _start(loop: Loop, site: Site) -> Record:
+    tracer = loop.tracer
+    record = Record(site, tracer.next_span_id(), None)
+    record.discarded = loop.paused
+    record.start = monotonic_ns()
+    # A thread that has updated in the open uses the device, and this is the cheaper question.
+    if loop.updates_in_the_open or this_thread.uses_device:
+        record.start_mark = tracer.mark()
+    return record
+
+
+def _at(record: Record) -> Instant:
+    return record.start, record.start_mark
+
+
+def _loop_decides(loop: Loop) -> bool:
+    """Inside another phase or a `step()`, a phase simply goes under the current span."""
+    return not (loop.depth or loop.by_hand)
+
+
+def _enter(loop: Loop, record: Record, parent: Parent, context: Context, nests: bool) -> PhaseSpan:
+    span = PhaseSpan(loop.tracer, record)
+    span.loop, span.on_exit, span.depth, span.was_nested = loop, None, loop.depth, loop.nested
     if not span.depth:
         loop.outermost = span
-    if thread.paused:
-        span.record.discarded = True
-    start, mark = at = monotonic_ns(), tracer.mark() if thread.uses_device else None
-    if loop.depth or loop.by_hand:
-        parent = find_parent(tracer, get_context().get(SPAN_KEY))
-        span.was_nested = thread.nested
-    else:
-        with tracer.lock:
-            parent = place(at, *event)
-    span.begin(get_context(), parent, start, mark)
+    if not _loop_decides(loop):
+        parent = find_parent(loop.tracer, span_in(context))
+    span.begin(context, parent, record.start, record.start_mark)
     loop.depth += 1
     if nests:
-        thread.nested = True
+        loop.nested = True
     return span
 
 
@@ -163,7 +200,7 @@ def recover() -> None:
     callers = (frame for frame, _ in walk_stack(sys._getframe(2)) if frame.f_code.co_name == "wrapper")
     if loop is None or any(type(frame.f_locals.get("span")) is PhaseSpan for frame in callers):
         return  # the phase around it will put things right
-    loop.depth, loop.update_span, this_thread.nested = 0, None, False
+    loop.depth, loop.update_span, loop.nested = 0, None, False
     if (span := loop.outermost) is not None:
         span.leave()
         loop.tracer.finish(span.record)
@@ -171,16 +208,12 @@ def recover() -> None:
             loop.tracer.backward = loop.tracer.backward_loop = None
 
 
-def _end_backward(span: PhaseSpan, error: BaseException | None) -> None:
-    span.tracer.backward = span.tracer.backward_loop = None
-
-
 def _count_as_update(loop: Loop, phase: Record) -> None:
     """However many optimizers ran inside a phase, as in gradient hooks, together they are one update."""
     loop.updated_inside = False
     if not loop.by_hand:
         with loop.tracer.lock:
-            loop.update((phase.start, phase.start_mark), id(loop))
+            loop.update(_at(phase), id(loop))
 
 
 def _reads_ahead(loop: Loop) -> bool:

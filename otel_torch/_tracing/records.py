@@ -7,13 +7,13 @@ by `Tracer.locate`. A record belongs to the thread that began it until it is fin
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from opentelemetry.trace import SpanContext
 
-from otel_torch._clocks.device import Mark, Timed
-from otel_torch._finished import Attributes
+from otel_torch._clocks.device import Timed
+from otel_torch._clocks.marks import Mark
+from otel_torch._finished import Attributes, Site
 
 if TYPE_CHECKING:
     from otel_torch._tracing.stretch import Stretch
@@ -24,17 +24,19 @@ Parent: TypeAlias = "Record | Stretch | SpanContext | None"
 Instant: TypeAlias = tuple[int, Mark | None]
 
 
-@dataclass(eq=False, repr=False, slots=True)
 class Record(Timed):
-    parent: Parent = None
-    trace: Trace | None = None
-    finished: bool = False
-    # Somebody else holds its id, so it has to be sent.
-    exposed: bool = False
-    # It turned out to be nothing, as the fetch that finds a loader empty. Its children move up.
-    discarded: bool = False
-    # The id of the span that takes its children, once it has been folded or left out.
-    replaced_by: int = 0
+    def __init__(self, site: Site, span_id: int, parent: Parent) -> None:
+        self.fill(site, span_id)
+        self.start_mark = self.end_mark = None
+        self.parent = parent
+        self.trace: Trace | None = None
+        self.finished = False
+        # Somebody else holds its id, so it has to be sent.
+        self.exposed = False
+        # It turned out to be nothing, as the fetch that finds a loader empty. Its children move up.
+        self.discarded = False
+        # The id of the span that takes its children, once it has been folded or left out.
+        self.replaced_by = 0
 
 
 class Trace:
@@ -70,7 +72,7 @@ class Trace:
         # Why it is exported whatever sampling says.
         self.kept: str | None = None
         # The pipeline's state for it.
-        self.assembly: object = None
+        self.assembly: Any = None
 
 
 def above(parent: Parent) -> Record | SpanContext | None:

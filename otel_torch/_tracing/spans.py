@@ -10,20 +10,20 @@ from time import monotonic_ns
 from types import MappingProxyType, TracebackType
 from typing import Any, TypeAlias
 
-from opentelemetry.context import Context
 from opentelemetry.trace import INVALID_SPAN, Span
 
 from otel_torch import _compiling, _names
 from otel_torch._attributes import MAX_NAME, clean_attributes, clean_text
 from otel_torch._caching import cached
-from otel_torch._clocks.device import Mark
+from otel_torch._clocks.marks import Mark
 from otel_torch._clocks.memory import PeakWatch, watch_peak
 from otel_torch._compiling import never_compile
 from otel_torch._faults import report_fault, warn_once
 from otel_torch._finished import Attributes, Site
-from otel_torch._tracing.context import SPAN_KEY, attach, detach, get_context
+from otel_torch._tracing.context import SPAN_KEY, get_context
 from otel_torch._tracing.live import LiveSpan
 from otel_torch._tracing.records import Parent, Record
+from otel_torch._tracing.scope import Scope
 from otel_torch._tracing.stretch import parent_from
 from otel_torch._tracing.tracer import Tracer, process, record_failure, this_thread
 
@@ -43,15 +43,10 @@ class Block(LiveSpan):
     # The attributes that it was made with.
     given: Attributes = MappingProxyType({})
     _peak: PeakWatch | None = None
+    _again: list[Block] | None = None
 
     def __init__(self, tracer: Tracer, site: Site) -> None:
-        self.tracer = tracer
-        self.record = record = Record()
-        record.site = site
-        record.span_id = tracer.next_span_id()
-        self._token: Any = None
-        self._in_profiler: Any = None
-        self._again: list[Block] | None = None
+        Scope.__init__(self, tracer, Record(site, tracer.next_span_id(), None))
 
     @never_compile
     def __enter__(self) -> Span:
@@ -67,16 +62,6 @@ class Block(LiveSpan):
         except Exception:
             report_fault("starting a span")
         return self
-
-    def begin(self, context: Context, parent: Parent, start: int, mark: Mark | None) -> None:
-        record, tracer = self.record, self.tracer
-        record.parent = parent
-        record.start = start
-        record.start_mark = mark
-        tracer.open.add(record)
-        self._token = attach(Context({**context, SPAN_KEY: self}))
-        if process.profiler is not None:
-            self._in_profiler = process.profiler(record.site.name)
 
     @never_compile
     def __exit__(
@@ -97,16 +82,8 @@ class Block(LiveSpan):
         except Exception:
             report_fault("ending a span")
 
-    def leave(self) -> None:
-        """Stop being the current span."""
-        token, self._token = self._token, None
-        if self._in_profiler is not None:
-            self._in_profiler = self._in_profiler.__exit__(None, None, None)
-        try:
-            if token is not None:
-                detach(token)
-        except ValueError:
-            pass  # entered in another context, as a generator that another thread closed
+    def close(self, error: BaseException | None) -> None:
+        self.__exit__(None, error, None)
 
     def _enter_again(self) -> Span:
         """The object was kept and is used once more, or inside itself. Each use is a span of its own."""

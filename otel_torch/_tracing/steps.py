@@ -12,7 +12,7 @@ from opentelemetry.trace import INVALID_SPAN, Span
 from otel_torch import _compiling
 from otel_torch._compiling import never_compile, transparent
 from otel_torch._faults import report_fault
-from otel_torch._tracing.context import detach, make_current
+from otel_torch._tracing.context import get_context
 from otel_torch._tracing.live import LiveSpan
 from otel_torch._tracing.loop import Loop
 from otel_torch._tracing.phases import loop_in
@@ -22,7 +22,7 @@ from otel_torch._tracing.tracer import active, record_failure, this_thread
 class _StepByHand:
     def __init__(self, number: int | None) -> None:
         self._number = number
-        self._open: tuple[Loop, LiveSpan, Any] | None = None
+        self._open: tuple[Loop, LiveSpan] | None = None
 
     @never_compile
     def __enter__(self) -> Span:
@@ -36,9 +36,9 @@ class _StepByHand:
                 top = loop.open_step(loop.before_step_by_hand(tracer.now()), self._number).top
                 loop.by_hand = True
             assert top is not None
-            span = LiveSpan()
-            span.tracer, span.record = tracer, top
-            self._open = loop, span, make_current(span)
+            span = LiveSpan(tracer, top)
+            self._open = loop, span
+            span.enter(get_context())
             return span
         except Exception:
             report_fault("starting a step")
@@ -50,15 +50,15 @@ class _StepByHand:
     ) -> None:
         if self._open is None:
             return
-        (loop, span, token), self._open = self._open, None
+        (loop, span), self._open = self._open, None
         try:
             if error is not None and span.is_recording():
                 record_failure(span.record, error)
+            loop.by_hand = False
+            span.leave()
             with loop.tracer.lock:
-                loop.by_hand = False
                 loop.passes.close(loop.tracer.now())
                 loop.passes.forget_time()
-            detach(token)
         except Exception:
             report_fault("ending a step")
 

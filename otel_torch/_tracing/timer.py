@@ -7,7 +7,7 @@ from time import monotonic_ns
 from typing import NamedTuple
 
 from otel_torch import _compiling
-from otel_torch._clocks.device import Mark
+from otel_torch._clocks.marks import Mark
 from otel_torch._compiling import never_compile, transparent
 from otel_torch._tracing.context import SPAN_KEY, get_context
 from otel_torch._tracing.records import Record

@@ -13,13 +13,14 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from time import monotonic_ns
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from opentelemetry.trace import SpanContext, StatusCode, TraceFlags
 
 from otel_torch import _names
 from otel_torch._attributes import describe_exception
-from otel_torch._clocks.device import DeviceClock, Mark
+from otel_torch._clocks.device import DeviceClock
+from otel_torch._clocks.marks import Mark
 from otel_torch._clocks.wall import WallClock
 from otel_torch._finished import Event, Site
 from otel_torch._tracing import ids
@@ -29,11 +30,20 @@ from otel_torch._tracing.records import Instant, Parent, Record, Trace
 if TYPE_CHECKING:
     from otel_torch._cluster.identity import Identity
     from otel_torch._settings import Settings
+    from otel_torch._tracing.handlers import Visit
     from otel_torch._tracing.loop import Loop
     from otel_torch._tracing.setup import SetupTrace
 
 # Ways of leaving a block that are not failures. The last is how activation checkpointing stops early.
 _NOT_FAILURES = ("GeneratorExit", "StopIteration", "StopAsyncIteration", "_StopRecomputationError")
+
+
+class Listener(Protocol):
+    """Is told, on the thread concerned, just after one of our spans became or ceased to be current."""
+
+    def entered(self, span: object) -> None: ...
+
+    def left(self, span: object) -> None: ...
 
 
 class _Process:
@@ -51,20 +61,27 @@ class _Process:
         self.clock = DeviceClock()
         # Set while torch.profiler is recording: enters a named range in its timeline.
         self.profiler: Callable[[str], Any] | None = None
+        self.listener: Listener | None = None
 
 
 class _Thread(threading.local):
     loop: Loop | None = None
-    # Inside a module call or a fetch, where a module call is no phase.
-    nested = False
-    # In a CUDA graph's capture, where automatic spans would be of launches that no device ran.
-    paused = False
+    # Set while the thread is lent to a remote call's handler or a future's callback.
+    visit: Visit | None = None
 
     def __init__(self) -> None:
         # Freed when the thread ends, which `is_alive` cannot tell of one that Python did not start.
         self.life: set[None] = set()
         # Whether a span that names no device gets the current one.
         self.uses_device = threading.current_thread() is threading.main_thread()
+
+    @property
+    def nested(self) -> bool:
+        return self.loop is not None and self.loop.nested
+
+    @property
+    def paused(self) -> bool:
+        return self.loop is not None and self.loop.paused
 
 
 process = _Process()
@@ -87,7 +104,8 @@ class Tracer:
         self.renew_locks()
         self.open: set[Record] = set()
         self.finished: deque[Record] = deque()
-        self.next_span_id = ids.span_id_source()
+        self._hand_on = self.finished.append
+        self._span_ids = ids.span_ids()
         self.steps = StepNumbers()
         self.loops: list[Loop] = []
         self.setup: SetupTrace | None = None
@@ -111,40 +129,50 @@ class Tracer:
 
     def apply(self, settings: Settings) -> None:
         self.settings = settings
-        clocks = {"auto": self.clock.mark, "cuda": mark_cuda, "host": _no_mark}
-        self.mark: Callable[..., Mark | None] = clocks[settings.clock]
+        self._host_only, self._cuda_only = settings.clock == "host", settings.clock == "cuda"
+
+    def mark(self, device: int | None = None) -> Mark | None:
+        if self._host_only:
+            return None
+        mark = self.clock.mark(device)
+        # Where no device is in use, asking for the first one warns, and gives a mark that says why.
+        return self.clock.mark(0) if mark is None and self._cuda_only else mark
 
     def end_setup(self) -> None:
         if (setup := self.setup) is not None:
             setup.close()
+
+    def next_span_id(self) -> int:
+        return next(self._span_ids)
 
     def now(self) -> Instant:
         return monotonic_ns(), self.mark()
 
     def begin(self, site: Site, parent: Parent, at: Instant) -> Record:
         """Start a record that is not made the current span."""
-        record = Record()
-        record.site = site
-        record.span_id = self.next_span_id()
-        record.parent = parent
+        record = Record(site, self.next_span_id(), parent)
         record.start, record.start_mark = at
         self.open.add(record)
         return record
 
     def finish(self, record: Record, at: Instant | None = None) -> None:
         """End a record, now or at a moment already marked. Only the first call counts."""
+        if at is not None:
+            self.finish_at(record, at[0], at[1])
+        elif not record.finished:
+            self.finish_at(record, monotonic_ns(), self.mark_end(record))
+
+    def mark_end(self, record: Record) -> Mark | None:
+        start = record.start_mark
+        return None if start is None else self.clock.mark_end(start)
+
+    def finish_at(self, record: Record, end: int, mark: Mark | None) -> None:
         try:
             self.open.remove(record)
         except KeyError:
             return
-        if at is not None:
-            record.end, record.end_mark = at
-        else:
-            record.end = monotonic_ns()
-            if record.start_mark is not None:
-                record.end_mark = self.clock.mark_end(record.start_mark)
-        record.finished = True
-        self.finished.append(record)
+        record.end, record.end_mark, record.finished = end, mark, True
+        self._hand_on(record)
 
     def locate(self, record: Record, insist: bool = False) -> Trace | None:
         """The record's trace. None while that is undecided, unless `insist` forces the decision."""
@@ -185,12 +213,14 @@ class Tracer:
         flags = TraceFlags(TraceFlags.SAMPLED if sampled else TraceFlags.DEFAULT)
         return SpanContext(trace_id, record.span_id, False, flags, above.trace_state if above else None)
 
-    def trace_id_of(self, trace: Trace) -> int:
+    def trace_id_of(self, trace: Trace, group: int | None = None) -> int:
+        """`group` says which of a step's traces this rank is in, for a caller that knows."""
         if not trace.trace_id:
             if trace.above:
                 trace_id = trace.above.trace_id
             elif trace.key:
-                group = self.identity.peers[0] // self.settings.ranks_per_trace
+                if group is None:
+                    group = self.identity.peers[0] // self.settings.ranks_per_trace
                 trace_id = ids.shared_trace_id(self.identity.seed, trace.key, group)
             else:
                 trace_id = ids.random_trace_id()
@@ -229,15 +259,6 @@ class Tracer:
 
 # Rare, and what a report needs to explain the steps around them.
 _ALWAYS_SAMPLED = (_names.Kind.RANK, _names.Kind.SETUP, _names.Kind.PAUSE, _names.Kind.STALL)
-
-
-def mark_cuda(device: int | None = None) -> Mark | None:
-    """Where no device is in use, asking for the first one warns, and gives a mark that says why."""
-    return process.clock.mark(device) or process.clock.mark(0)
-
-
-def _no_mark(device: int | None = None) -> None:
-    return None
 
 
 def record_failure(record: Record, error: BaseException) -> bool:

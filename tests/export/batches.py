@@ -20,8 +20,8 @@ SOURCE = source()
 
 
 def span(site=_PHASE, parent_id=0, **fields):
-    made = SpanData()
-    made.site, made.span_id, made.parent_id = site, next(_ids), parent_id
+    made = SpanData(site, next(_ids))
+    made.parent_id = parent_id
     made.start = made.end = time.monotonic_ns()
     for field, value in fields.items():
         setattr(made, field, value)

@@ -72,7 +72,7 @@ def test_spawned_workers_deliver_once_and_only_one_process_says_where(jobs, tmp_
 def test_what_workers_spool_in_an_outage_is_sent_by_their_rank(jobs, server, tmp_path):
     server.stop()
     job = jobs.start(LOADER, "fork", 3, "away", env=server.env)
-    wait_until(lambda: job.stdout or job.exited())
+    wait_until(lambda: (job.stdout and "cannot deliver" in job.stderr) or job.exited())
     server.start()
     (tmp_path / "back").touch()
     job.wait()

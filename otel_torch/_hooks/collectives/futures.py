@@ -15,7 +15,6 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -112,13 +111,11 @@ class _Callback:
 class _AtEndOfBackward:
     """DDP's reducer wakes before any callback has run, and on a busy machine may leave ours far behind."""
 
-    def __init__(self, then: Callable[[PhaseSpan, BaseException | None], None]) -> None:
+    def __init__(self) -> None:
         # Weak, because a future holds its tensors.
         self.callbacks: list[weakref.ref[_Callback]] = []
-        self._then = then
 
-    def __call__(self, span: PhaseSpan, error: BaseException | None) -> None:
-        self._then(span, error)
+    def __call__(self) -> None:
         for reference in self.callbacks:
             if (callback := reference()) and callback.future.done():
                 _end(callback.call, callback.future)
@@ -126,9 +123,9 @@ class _AtEndOfBackward:
 
 def _end_with_backward_if_done(callback: _Callback) -> None:
     span = get_context().get(SPAN_KEY)
-    if type(span) is PhaseSpan and span.on_exit is not None:
+    if type(span) is PhaseSpan:
         if not isinstance(span.on_exit, _AtEndOfBackward):
-            span.on_exit = _AtEndOfBackward(span.on_exit)
+            span.on_exit = _AtEndOfBackward()
         span.on_exit.callbacks.append(weakref.ref(callback))
 
 

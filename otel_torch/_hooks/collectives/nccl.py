@@ -21,17 +21,15 @@ class _LatestOf(Mark):
     """Where a call starts: once the caller's stream has come to it, and NCCL's has done the one before."""
 
     def __init__(self, marks: list[Mark], lane: Lane) -> None:
+        super().__init__()
         self._marks = marks
         self.lane = lane
 
-    @property
-    def time(self) -> int | None:  # type: ignore[override]
+    def catch_up(self) -> None:
         times = [mark.time for mark in self._marks if mark.time is not None]
-        return max(times) if len(times) == len(self._marks) else None
-
-    @property
-    def device_ns(self) -> int:  # type: ignore[override]
-        return max(mark.device_ns for mark in self._marks)
+        if len(times) == len(self._marks):
+            self.device_ns = max(mark.device_ns for mark in self._marks)
+            self.time = max(times)
 
     def why_untimed(self) -> str | None:
         return next(filter(None, (mark.why_untimed() for mark in self._marks)), None)

@@ -41,12 +41,12 @@ def _in_this_context(callback: Any) -> Any:
 
 
 class _Callback:
-    __slots__ = ("_callback", "_context", "_loop", "_uses_device")
+    __slots__ = ("_callback", "_context", "_owner", "_uses_device")
 
     def __init__(self, callback: Callable[[Any], Any]) -> None:
         self._callback = callback
         self._context: Context = get_context()
-        self._loop, self._uses_device = this_thread.loop, this_thread.uses_device
+        self._owner, self._uses_device = this_thread.visit or this_thread.loop, this_thread.uses_device
 
     @transparent
     def __call__(self, future: Any) -> Any:
@@ -60,8 +60,8 @@ class _Callback:
     def _visit(self) -> Visit | None:
         """Its phases are no part of the loop that it interrupts, unless that loop added it."""
         try:
-            tracer, loop = process.tracer, this_thread.loop
-            if tracer is not None and (loop is None or loop is not self._loop):
+            tracer, owner = process.tracer, this_thread.visit or this_thread.loop
+            if tracer is not None and (owner is None or owner is not self._owner):
                 chain: Any = self._context.get(CHAIN_KEY)
                 return Visit(tracer, chain, self._uses_device)
         except Exception:
