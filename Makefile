@@ -6,17 +6,23 @@ PYTEST = -m pytest -n 2 --dist loadgroup $(PYTEST_FLAGS)
 
 # What every supported set of versions must pass.
 CORE := not backend and not frameworks and not install and not gpu
+# Installing compiles these.
+DECLARED := $(shell find otel_torch -name '*.pxd')
+BUILD := pyproject.toml hatch_build.py $(DECLARED) $(DECLARED:.pxd=.py)
 PYTHON_oldest := 3.10
 PYTHON_newest := 3.13
 PYTHON_peers := 3.11
 
-.PHONY: demo test backends test-backends test-frameworks test-install test-versions test-oldest test-newest test-gpu lint benchmarks lock
+.PHONY: demo test test-uncompiled backends test-backends test-frameworks test-install test-versions test-oldest test-newest test-gpu lint benchmarks lock
 
 demo: .venv/.package
 	.venv/bin/otel-torch demo
 
 test: .venv/.dev
 	.venv/bin/python $(PYTEST) -m "$(CORE)"
+
+test-uncompiled: .venv/.dev
+	.venv/bin/python $(PYTEST) --uncompiled -m "$(CORE)"
 
 backends: .venv/.dev
 	PATH="$(CURDIR)/.venv/bin:$$PATH" .venv/bin/python tests/backends/install
@@ -59,15 +65,15 @@ lock: .venv/bin/python
 	$(PYTHON) -m venv .venv
 	command -v uv || .venv/bin/python -m pip install --quiet uv
 
-.venv/.package: pyproject.toml requirements/dev.txt | .venv/bin/python
+.venv/.package: $(BUILD) requirements/dev.txt | .venv/bin/python
 	$(UV) pip install --quiet --compile-bytecode --python .venv --constraints requirements/dev.txt -e .
 	touch $@
 
-.venv/.dev: pyproject.toml requirements/dev.txt | .venv/bin/python
+.venv/.dev: $(BUILD) requirements/dev.txt | .venv/bin/python
 	$(UV) pip install --quiet --compile-bytecode --python .venv -r requirements/dev.txt -e .
 	touch $@
 
-.venv-%/.installed: pyproject.toml requirements/%.txt | .venv/bin/python
+.venv-%/.installed: $(BUILD) requirements/%.txt | .venv/bin/python
 	$(UV) venv --quiet --allow-existing --python $(PYTHON_$*) .venv-$*
 	$(UV) pip install --quiet --compile-bytecode --python .venv-$* -r requirements/$*.txt -e .
 	touch $@

@@ -1,5 +1,6 @@
 """OpenTelemetry tracing for PyTorch. Importing has no effect, and does not import torch."""
 
+from otel_torch import _native  # noqa: F401
 from otel_torch._api import configure, describe, flush, instrument, shutdown, stats, summary, uninstrument
 from otel_torch._logging import LogFilter
 from otel_torch._tracing.decorator import traced

@@ -25,6 +25,12 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
+    parser.addoption("--uncompiled", action="store_true", help="run the Python sources of compiled modules")
+
+
+def pytest_configure(config):
+    if config.getoption("--uncompiled"):
+        os.environ["OTEL_TORCH_COMPILED"] = "false"
 
 
 @pytest.hookimpl(wrapper=True)

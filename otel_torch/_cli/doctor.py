@@ -11,7 +11,7 @@ import platform
 import re
 from importlib.metadata import version
 
-from otel_torch import _hooks, _values
+from otel_torch import _hooks, _native, _values
 from otel_torch._cli.flags import add_setting_flags, flag_variables
 from otel_torch._cluster.placement import find_placement
 from otel_torch._export.probe import probe_destinations
@@ -82,7 +82,8 @@ def _show(title: str, rows: dict[str, str]) -> None:
 
 def _versions() -> dict[str, str]:
     others = {name: version(name) for name in ("torch", "opentelemetry-sdk")}
-    return {"otel-torch": __version__, "Python": platform.python_version(), **others}
+    build = f"not compiled, since {_native.why_unused}" if _native.why_unused else "compiled"
+    return {"otel-torch": f"{__version__}, {build}", "Python": platform.python_version(), **others}
 
 
 def _settings_in_force(settings: Settings, flags: dict[str, str]) -> dict[str, str]:
@@ -110,7 +111,7 @@ def _standard_variables() -> dict[str, str]:
 
 
 def _warn_of_misspelt_variables() -> None:
-    known = [option.variable for option in _OPTIONS]
+    known = [*[option.variable for option in _OPTIONS], _native.VARIABLE]
     for name in sorted(os.environ):
         if name.startswith("OTEL_TORCH_") and name not in known:
             (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)

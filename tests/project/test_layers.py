@@ -6,9 +6,9 @@ from tests.support.processes import ROOT
 
 PACKAGE = ROOT / "otel_torch"
 # Each may import those before it.
-ORDER = """_version _names _caching _faults _pacing _imports _launched _compiling _finished _attributes
-    _values _settings _clocks _cluster _tracing _export _analysis _pipeline _hooks _logging _notebook _runtime
-    _api _automatic _instrumentor integrations _cli __main__ __init__""".split()
+ORDER = """_native _version _names _caching _faults _pacing _imports _launched _compiling _finished
+    _attributes _values _settings _clocks _cluster _tracing _export _analysis _pipeline _hooks _logging
+    _notebook _runtime _api _automatic _instrumentor integrations _cli __main__ __init__""".split()
 
 
 def imports():

@@ -70,7 +70,7 @@ def test_ctrl_c_anywhere_leaves_tracing_working(instrumented):
         before = otel_torch.summary().as_dict()["step/calls"]
         learner.train(1)
         assert otel_torch.summary().as_dict()["step/calls"] == before + 1, rounds
-    assert rounds > 50
+    assert rounds > 10  # signals are handled only in Python frames, and compiled code has none
     assert instrumented().trees()[-1] == STEP
 
 

@@ -1,0 +1,9 @@
+cimport cython
+
+
+@cython.final
+cdef class Pacer:
+    cdef public bint hurry
+    cdef long long _rest_at
+
+    cpdef breathe(self)

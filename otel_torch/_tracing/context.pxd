@@ -1,0 +1,4 @@
+cdef object Context, _get
+
+cpdef span_in(context)
+cpdef make_current(span, context)
