@@ -15,7 +15,9 @@ import os
 import subprocess
 import sys
 import tempfile
+from operator import sub, truediv
 from pathlib import Path
+from statistics import median
 
 from intervals import Estimate
 from receiver import Receiver, free_port
@@ -30,6 +32,8 @@ WORKLOADS = {
     "ddp": "2-rank DDP, tiny model",
 }
 SECTIONS = ("spans", "device", "gil", *WORKLOADS)
+# Where its memory happens to lie moves one process's result by several percent of a step.
+PROCESSES = 9
 
 
 class Bench:
@@ -109,16 +113,18 @@ class Bench:
         print(f"\n{WORKLOADS[workload]}: CPU of all threads, for each step and rank")
         for arm in arms:
             before = self.receiver.requests()
-            measured = self.run("training.py", workload, arm, arm=arm, ranks=2 if workload == "ddp" else 1)
+            runs = [
+                self.run("training.py", workload, arm, arm=arm, ranks=2 if workload == "ddp" else 1)
+                for _ in range(1 if self.quick else PROCESSES)
+            ]
             if arm in ("otel-torch", "sdk", "torchtel") and self.receiver.requests() == before:
                 sys.exit(f"{arm} exported nothing")
-            on, off = measured["on"], measured["off"]
-            added = Estimate([traced - plain for traced, plain in zip(on, off, strict=True)])
-            print(f"  {arm:<16} untraced {Estimate(off).median:6.0f} µs  added {added:.0f} µs", end="")
-            print(
-                f"  ratio {Estimate.of_ratio(on, off):.3f}  resident {measured['resident_mb']:+.0f} MB",
-                flush=True,
-            )
+            untraced = median(step for run in runs for step in run["off"])
+            added = Estimate([median(map(sub, run["on"], run["off"])) for run in runs])
+            ratio = Estimate([median(map(truediv, run["on"], run["off"])) for run in runs])
+            resident = median(run["resident_mb"] for run in runs)
+            print(f"  {arm:<16} untraced {untraced:6.0f} µs  added {added:.0f} µs", end="")
+            print(f"  ratio {ratio:.3f}  resident {resident:+.0f} MB", flush=True)
 
 
 def main():

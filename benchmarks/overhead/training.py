@@ -58,7 +58,7 @@ def cpu_us(run, steps):
 
 
 def main(workload, name):
-    pairs, steps = (2, 10) if job.QUICK else (10 if name == "torch.profiler" else 50, 100)
+    pairs, steps = (2, 10) if job.QUICK else (2 if name == "torch.profiler" else 8, 100)
     torch.set_flush_denormal(True)
     work = Work(workload)
     arms.plain(work, steps)
