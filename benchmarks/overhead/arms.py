@@ -32,7 +32,9 @@ def start_otel_torch():
 def flush_otel_torch(otel_torch):
     assert otel_torch.flush(60)
     stats = otel_torch.stats()
-    assert stats["destinations"]["otlp"]["delivered"] == stats["recorded"] > 0
+    counts = stats["destinations"]["otlp"]
+    # The span of a garbage collection may have come since the flush, and be waiting.
+    assert counts["delivered"] + counts["waiting"] == stats["recorded"] > 0, stats
     assert not stats["left_out"] and not stats["faults"], stats
 
 

@@ -17,5 +17,6 @@ cdef class Passes:
 
     cpdef Trace open_step(self, Pending pending, number)
     cpdef close(self, at)
+    cpdef forget_time(self)
     cpdef Trace _new(self, kind, at)
     cdef _finish(self, Trace trace, at)

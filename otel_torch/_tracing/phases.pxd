@@ -1,5 +1,6 @@
 cimport cython
 
+from otel_torch._tracing.blocks cimport find_parent
 from otel_torch._tracing.context cimport span_in
 from otel_torch._tracing.loop cimport Loop
 from otel_torch._tracing.records cimport Record
@@ -22,6 +23,8 @@ cdef class OpenPhase(Scope):
 
 @cython.locals(loop=Loop)
 cpdef Loop current_loop()
+@cython.locals(loop=Loop)
+cpdef Loop loop_in(Tracer tracer)
 cpdef OpenPhase begin_fetch(Loop loop, iterator)
 cpdef OpenPhase begin_call(Loop loop, site, bint trains, bint evaluates)
 cpdef OpenPhase begin_backward(Loop loop)

@@ -17,12 +17,12 @@ from otel_torch._compiling import never_compile
 from otel_torch._faults import report_fault
 from otel_torch._finished import Site
 from otel_torch._names import Kind, Phase
+from otel_torch._tracing.blocks import find_parent
 from otel_torch._tracing.context import get_context, span_in
 from otel_torch._tracing.live import LiveSpan
 from otel_torch._tracing.loop import Loop
 from otel_torch._tracing.records import Instant, Parent, Record
 from otel_torch._tracing.scope import Scope
-from otel_torch._tracing.spans import find_parent
 from otel_torch._tracing.tracer import Tracer, process, record_failure, this_thread
 
 DATA = Site(Phase.DATA, Kind.PHASE)

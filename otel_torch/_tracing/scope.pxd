@@ -13,6 +13,7 @@ cdef class Scope:
     cdef readonly object _token
     cdef object _in_profiler, _listener
 
+    cdef hold(self, Tracer tracer, Record record)
     cpdef begin(self, context, parent, long long start, Mark mark)
     cpdef enter(self, context)
     cpdef leave(self)

@@ -16,6 +16,10 @@ class Scope:
     """The working part of a `LiveSpan`. It stands apart because a compiled class cannot be a `Span`."""
 
     def __init__(self, tracer: Tracer, record: Record) -> None:
+        self.hold(tracer, record)
+
+    def hold(self, tracer: Tracer, record: Record) -> None:
+        """For a subclass to call in place of `__init__`, which is slower when compiled."""
         self.tracer = tracer
         self.record = record
         self._token: Any = None

@@ -12,55 +12,30 @@ from opentelemetry.trace import INVALID_SPAN, Span
 from otel_torch import _compiling
 from otel_torch._compiling import never_compile, transparent
 from otel_torch._faults import report_fault
-from otel_torch._tracing.context import get_context
-from otel_torch._tracing.live import LiveSpan
-from otel_torch._tracing.loop import Loop
+from otel_torch._tracing.marked_steps import StepSpan, begin_step
 from otel_torch._tracing.phases import loop_in
-from otel_torch._tracing.tracer import active, record_failure, this_thread
+from otel_torch._tracing.tracer import active
 
 
 class _StepByHand:
     def __init__(self, number: int | None) -> None:
         self._number = number
-        self._open: tuple[Loop, LiveSpan] | None = None
+        self._span: StepSpan | None = None
 
     @never_compile
     def __enter__(self) -> Span:
-        try:
-            tracer = active()
-            if tracer is None or (loop := loop_in(tracer)).by_hand:
-                return INVALID_SPAN
-            this_thread.uses_device = True
-            with tracer.lock:
-                tracer.steps.detecting = False
-                top = loop.open_step(loop.before_step_by_hand(tracer.now()), self._number).top
-                loop.by_hand = True
-            assert top is not None
-            span = LiveSpan(tracer, top)
-            self._open = loop, span
-            span.enter(get_context())
-            return span
-        except Exception:
-            report_fault("starting a step")
+        if (span := begin_step(self._number)) is None:
             return INVALID_SPAN
+        self._span = span
+        return span
 
     @never_compile
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if self._open is None:
-            return
-        (loop, span), self._open = self._open, None
-        try:
-            if error is not None and span.is_recording():
-                record_failure(span.record, error)
-            loop.by_hand = False
-            span.leave()
-            with loop.tracer.lock:
-                loop.passes.close(loop.tracer.now())
-                loop.passes.forget_time()
-        except Exception:
-            report_fault("ending a step")
+        span, self._span = self._span, None
+        if span is not None:
+            span.close(error)
 
 
 @transparent

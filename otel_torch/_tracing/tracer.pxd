@@ -37,3 +37,6 @@ cdef class _Process:
     cdef public Tracer tracer
     cdef public object wake, busy_since, clock, profiler, listener
     cdef public bint has_traced, in_notebook, between_cells
+
+
+cpdef Tracer active()
