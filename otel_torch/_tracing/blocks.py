@@ -36,7 +36,7 @@ class OpenBlock(Scope):
         try:
             context = get_context()
             parent = find_parent(self.tracer, span_in(context))
-            self.begin(context, parent, monotonic_ns(), mark_for(self.tracer, self.device))
+            Scope.begin(self, context, parent, monotonic_ns(), mark_for(self.tracer, self.device))
             if self.memory and (mark := self.record.start_mark) and not mark.fallback:
                 self._peak = watch_peak(mark.device)
         except Exception:
@@ -53,7 +53,7 @@ class OpenBlock(Scope):
                 if not record.finished:
                     record.attributes = {**(record.attributes or {}), _names.MEMORY_PEAK_BYTES: peak}
             self.tracer.finish(record)
-            self.leave()
+            Scope.leave(self)
         except Exception:
             report_fault("ending a span")
 

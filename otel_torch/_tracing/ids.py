@@ -7,6 +7,9 @@ import os
 from collections.abc import Iterator
 from hashlib import blake2b
 
+# Names a step or a pass alike on every rank.
+Key = str | int | tuple[int, int]
+
 
 def span_ids() -> Iterator[int]:
     """Counts up from a random place, far enough from every other process's never to meet it."""
@@ -17,7 +20,7 @@ def random_trace_id() -> int:
     return int.from_bytes(os.urandom(16), "big") or 1
 
 
-def shared_trace_id(seed: str, key: str | int, group: int) -> int:
+def shared_trace_id(seed: str, key: Key, group: int) -> int:
     """The id that every rank in `group` derives for the step or pass `key`, with no message."""
     return int.from_bytes(blake2b(f"{seed}/{key}/{group}".encode(), digest_size=16).digest(), "big") or 1
 

@@ -20,7 +20,7 @@ class OpenStep(Scope):
             if error is not None and not self.record.finished:
                 record_failure(self.record, error)
             loop.by_hand = False
-            self.leave()
+            Scope.leave(self)
             with tracer.lock:
                 loop.passes.close(tracer.now())
                 loop.passes.forget_time()
@@ -49,7 +49,7 @@ def begin_step(number: int | None) -> StepSpan | None:
         assert top is not None
         span = StepSpan(tracer, top)
         span.loop = loop
-        span.enter(get_context())
+        Scope.enter(span, get_context())
         return span
     except Exception:
         report_fault("starting a step")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from otel_torch._tracing.ids import Key
 from otel_torch._tracing.records import Trace
 
 
@@ -12,8 +13,8 @@ class StepNumbers:
         self._next = 0
         self._next_by_hand = False
         self._count = 0
-        self.last_key: str | int | None = None
-        self._last_pass: tuple[str | int | None, int] = None, 0
+        self.last_key: Key | None = None
+        self._last_pass: tuple[Key | None, int] = None, 0
         self._last_given = -1
         self._repeats = 0
 
@@ -30,7 +31,7 @@ class StepNumbers:
         if number <= self._last_given:
             self._repeats += 1
         self._last_given = step.number = number
-        step.key = f"number {number}/{self._repeats}"
+        step.key = number, self._repeats
         self._next, self._next_by_hand = number + 1, False
 
     def assign_pass(self, evaluation: Trace) -> None:

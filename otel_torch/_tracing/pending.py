@@ -49,5 +49,5 @@ class Pending:
 
     def settle(self, trace: Trace | None) -> None:
         for stretch in self.stretches:
-            stretch.settle(trace)
+            Stretch.settle(stretch, trace)
             stretch.pending = None

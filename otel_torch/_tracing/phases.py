@@ -41,7 +41,7 @@ class OpenPhase(Scope):
         pending = loop.pending
         loop.depth, loop.nested = self.depth, self.was_nested
         try:
-            self.leave()
+            Scope.leave(self)
             if error is not None:
                 self._end_early(error)
             if tracer.backward is record:
@@ -186,7 +186,7 @@ def _enter(loop: Loop, record: Record, parent: Parent, context: Context, nests: 
         loop.outermost = span
     if not _loop_decides(loop):
         parent = find_parent(loop.tracer, span_in(context))
-    span.begin(context, parent, record.start, record.start_mark)
+    Scope.begin(span, context, parent, record.start, record.start_mark)
     loop.depth += 1
     if nests:
         loop.nested = True

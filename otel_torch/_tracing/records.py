@@ -14,6 +14,7 @@ from opentelemetry.trace import SpanContext
 from otel_torch._clocks.device import Timed
 from otel_torch._clocks.marks import Mark
 from otel_torch._finished import Attributes, Site
+from otel_torch._tracing.ids import Key
 
 if TYPE_CHECKING:
     from otel_torch._tracing.stretch import Stretch
@@ -46,7 +47,7 @@ class Trace:
         # `step`, `eval` or `other` if the ranks share the trace, each with a rank span as its `top`.
         self.kind: str | None = None
         # Names a shared trace alike on every rank. Unlike a step's number, it never repeats or changes.
-        self.key: str | int | None = None
+        self.key: Key | None = None
         self.number: int | None = None
         self.numbered_by_hand: bool = False
         self.batch_shape: tuple[int, ...] = ()

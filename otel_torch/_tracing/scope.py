@@ -13,7 +13,10 @@ from otel_torch._tracing.tracer import Listener, Tracer, process
 
 
 class Scope:
-    """The working part of a `LiveSpan`. It stands apart because a compiled class cannot be a `Span`."""
+    """The working part of a `LiveSpan`. It stands apart because a compiled class cannot be a `Span`.
+
+    Compiled code calls `Scope.leave(span)`, since `span.leave()` would first look for an override in Python.
+    """
 
     def __init__(self, tracer: Tracer, record: Record) -> None:
         self.hold(tracer, record)
@@ -34,7 +37,7 @@ class Scope:
         self.tracer.open.add(record)
         if process.profiler is not None:
             self._in_profiler = process.profiler(record.site.name)
-        self.enter(context)
+        Scope.enter(self, context)
 
     def enter(self, context: Context) -> None:
         """Become the current span."""
