@@ -243,6 +243,33 @@ def test_odd_attribute_values(exported, value, expected):
     assert "absent" not in span.attributes
 
 
+@pytest.mark.parametrize("end_time", [-1, 0, 2**63, 2**80, 1.5e18])
+def test_any_end_time_gives_a_span_that_ends_after_it_starts(exported, end_time):
+    with otel_torch.span("odd") as span:
+        span.end(end_time)
+    (sent,) = exported()
+    assert sent.start <= sent.end
+
+
+def test_long_chain_of_spans_is_freed_without_a_crash(jobs):
+    done = jobs.run("""
+        import contextlib, threading
+        import otel_torch
+
+        def nest():
+            with contextlib.ExitStack() as stack:
+                for _ in range(50_000):
+                    stack.enter_context(otel_torch.span("nested"))
+            print(otel_torch.shutdown(60), otel_torch.stats()["faults"])
+
+        threading.stack_size(256 * 1024)
+        otel_torch.configure(print_summary=False)
+        (thread := threading.Thread(target=nest)).start()
+        thread.join()
+    """)
+    assert done.stdout == "True {}\n"
+
+
 def test_span_still_open_at_shutdown_is_sent(exported):
     with otel_torch.span("main"):
         scale(1)
