@@ -1,11 +1,12 @@
 """What tracing costs, beside the stock SDK and other tools.
 
-    python benchmarks/overhead [--quick] [--arms ARM,...] [spans] [device] [gil] [mlp] [lora] [ddp]
+    python benchmarks/overhead [--quick] [--arms ARM,...] [--processes N] [SECTION...]
 
-Every arm runs in a process of its own, in pairs of rounds: one traced, one not, in alternating order. CPU
-time is that of all the process's threads, up to a flush, with a receiver in another process. A figure is the
-median of the pairs, with its 95% interval. The arm `none` traces nothing, so it shows the noise,
-and `by-hand` is otel-torch without hooks.
+Every arm runs in processes of its own, in pairs of rounds: one traced, one not, in alternating order. CPU
+time is that of all the process's threads, up to a flush, with a receiver in another process. A figure is a
+median with its 95% interval: for a training step, of the processes' own medians, and otherwise of the pairs.
+The arm `none` traces nothing, so it shows the noise. `by-hand` is otel-torch without hooks, and `uncompiled`
+is otel-torch as installed without a C compiler.
 torchtel and traceml-ai run only if `make .venv-peers/.installed` has made their environment.
 """
 
@@ -25,7 +26,7 @@ from receiver import Receiver, free_port
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 PEERS = ROOT / ".venv-peers" / "bin"
-ARMS = ("none", "otel-torch", "by-hand", "sdk", "torch.profiler", "torchtel", "traceml-ai")
+ARMS = ("none", "otel-torch", "by-hand", "uncompiled", "sdk", "torch.profiler", "torchtel", "traceml-ai")
 WORKLOADS = {
     "mlp": "784-512-256-10 MLP, batch 64",
     "lora": "the same with LoRA",
@@ -37,8 +38,9 @@ PROCESSES = 9
 
 
 class Bench:
-    def __init__(self, receiver, directory, quick):
+    def __init__(self, receiver, directory, quick, processes):
         self.receiver, self.directory, self.quick = receiver, directory, quick
+        self.processes = 1 if quick else processes
 
     def run(self, script, *words, arm="", ranks=1, env=None):
         """Run a script of this folder, and return what its first rank measured."""
@@ -53,6 +55,7 @@ class Bench:
             "MALLOC_TRIM_THRESHOLD_": str(2**30),
             "MALLOC_MMAP_THRESHOLD_": str(2**25),
             "GLOO_SOCKET_IFNAME": "lo",
+            "OTEL_TORCH_COMPILED": str(arm != "uncompiled"),
             **(env or {}),
         }
         python = PEERS / "python" if arm in ("torchtel", "traceml-ai") else sys.executable
@@ -115,9 +118,12 @@ class Bench:
             before = self.receiver.requests()
             runs = [
                 self.run("training.py", workload, arm, arm=arm, ranks=2 if workload == "ddp" else 1)
-                for _ in range(1 if self.quick else PROCESSES)
+                for _ in range(self.processes)
             ]
-            if arm in ("otel-torch", "sdk", "torchtel") and self.receiver.requests() == before:
+            if (
+                arm in ("otel-torch", "by-hand", "uncompiled", "sdk", "torchtel")
+                and self.receiver.requests() == before
+            ):
                 sys.exit(f"{arm} exported nothing")
             untraced = median(step for run in runs for step in run["off"])
             added = Estimate([median(map(sub, run["on"], run["off"])) for run in runs])
@@ -131,13 +137,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--quick", action="store_true", help="a few short rounds, to show that it runs")
     parser.add_argument("--arms", type=lambda text: text.split(","), help=f"of {', '.join(ARMS)}")
+    parser.add_argument("--processes", type=int, default=PROCESSES, help="for each arm of a training step")
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default all")
     arguments = parser.parse_args()
     arms = arguments.arms or (ARMS if PEERS.exists() else ARMS[:-2])
     if unknown := {*arguments.sections, *arms} - {*SECTIONS, *ARMS}:
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
     with Receiver() as receiver, tempfile.TemporaryDirectory() as directory:
-        bench = Bench(receiver, directory, arguments.quick)
+        bench = Bench(receiver, directory, arguments.quick, arguments.processes)
         for section in arguments.sections or SECTIONS:
             bench.training(section, arms) if section in WORKLOADS else getattr(bench, section)()
 

@@ -24,7 +24,9 @@ def sdk_provider():
 
 def start_otel_torch():
     import otel_torch
+    from otel_torch._native import why_unused
 
+    assert not why_unused or "uncompiled" in job.WORDS, f"otel-torch is not compiled, since {why_unused}"
     otel_torch.configure(endpoint=job.ENDPOINT, print_summary=False)
     return otel_torch
 
@@ -170,6 +172,7 @@ ARMS = {
     "none": Untraced,
     "otel-torch": OtelTorch,
     "by-hand": OtelTorchByHand,
+    "uncompiled": OtelTorch,
     "sdk": Sdk,
     "torch.profiler": Profiler,
     "torchtel": Torchtel,
