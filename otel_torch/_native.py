@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-from importlib.machinery import EXTENSION_SUFFIXES, SOURCE_SUFFIXES, FileFinder, SourceFileLoader
+from collections.abc import Sequence
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
+from importlib.util import spec_from_file_location
 from pathlib import Path
 
 VARIABLE = "OTEL_TORCH_COMPILED"
@@ -30,12 +32,17 @@ def _is_out_of_date() -> bool:
     return max(path.stat().st_mtime for path in sources) > min(path.stat().st_mtime for path in declared)
 
 
-def _prefer_sources() -> None:
-    for folder in {str(path.parent) for path in _PACKAGE.rglob(f"*{_SUFFIX}")}:
-        sys.path_importer_cache[folder] = FileFinder(folder, (SourceFileLoader, SOURCE_SUFFIXES))
+class _SourceFinder:
+    """Python would prefer a library to the source beside it, and the two kinds cannot be mixed."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        package, *parts = name.split(".")
+        if package == __package__ and _PACKAGE.joinpath(*parts).with_suffix(_SUFFIX).exists():
+            return spec_from_file_location(name, _PACKAGE.joinpath(*parts).with_suffix(".py"))
+        return None
 
 
 # None while the compiled modules are in use.
 why_unused = _why_unused()
-if why_unused:
-    _prefer_sources()
+if why_unused and any(_PACKAGE.rglob(f"*{_SUFFIX}")):
+    sys.meta_path.insert(0, _SourceFinder())

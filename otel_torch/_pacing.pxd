@@ -4,6 +4,6 @@ cimport cython
 @cython.final
 cdef class Pacer:
     cdef public bint hurry
-    cdef long long _rest_at
+    cdef long long _rested_at
 
     cpdef breathe(self)

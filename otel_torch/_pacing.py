@@ -12,6 +12,8 @@ _T = TypeVar("_T")
 
 # Half of the 1 ms that we promise, since the clock is read only between pieces of work.
 _SLICE_NS = 500_000
+# Compiled code is never made to let go. This is just under Python's switch interval, which would add a wait.
+_HURRIED_SLICE_NS = 4_000_000
 # Long enough for a waiting thread to wake; after sleep(0) we would take the GIL straight back.
 _REST_S = 50e-6
 
@@ -27,7 +29,7 @@ class Pacer:
 
     def restart(self) -> None:
         """Call after blocking, which released the GIL anyway."""
-        self._rest_at = monotonic_ns() + _SLICE_NS
+        self._rested_at = monotonic_ns()
 
     def paced(self, items: Iterable[_T]) -> Iterator[_T]:
         for item in items:
@@ -36,6 +38,6 @@ class Pacer:
 
     def breathe(self) -> None:
         """Call between small pieces of work."""
-        if not self.hurry and monotonic_ns() >= self._rest_at:
+        if monotonic_ns() - self._rested_at >= (_HURRIED_SLICE_NS if self.hurry else _SLICE_NS):
             sleep(_REST_S)
             self.restart()

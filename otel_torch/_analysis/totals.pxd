@@ -12,7 +12,9 @@ cdef extern from "math.h":
 
 @cython.final
 cdef class _Tally:
-    cdef public long long calls, total_ns, children_ns, host_less_device_ns
+    cdef public long long calls
+    # Spans given a far-off `end_time` would overflow an integer.
+    cdef public double total_ns, children_ns, host_less_device_ns
     cdef public dict bins
     cdef public bint on_device, is_rank
 

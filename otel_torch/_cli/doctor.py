@@ -13,6 +13,7 @@ from importlib.metadata import version
 
 from otel_torch import _hooks, _native, _values
 from otel_torch._cli.flags import add_setting_flags, flag_variables
+from otel_torch._cli.output import show
 from otel_torch._cluster.placement import find_placement
 from otel_torch._export.probe import probe_destinations
 from otel_torch._faults import logger
@@ -66,18 +67,16 @@ def run(arguments: argparse.Namespace) -> int:
             _show("Destinations", dict(probe_destinations(settings)))
     finally:
         logger.removeHandler(problems)
-    print("Problems" if problems.found else "No problems found.")
+    show("Problems" if problems.found else "No problems found.")
     for problem in problems.found:
-        print(f"  - {problem}")
+        show(f"  - {problem}")
     return 1 if problems.found else 0
 
 
 def _show(title: str, rows: dict[str, str]) -> None:
     if rows:
         width = max(map(len, rows))
-        print(
-            title, *(f"  {name:{width}}  {value}" for name, value in rows.items()), "", sep="\n", flush=True
-        )
+        show("\n".join([title, *(f"  {name:{width}}  {value}" for name, value in rows.items()), ""]))
 
 
 def _versions() -> dict[str, str]:

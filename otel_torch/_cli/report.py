@@ -23,6 +23,7 @@ from otel_torch._analysis.perfetto import write_perfetto
 from otel_torch._analysis.report import report_on
 from otel_torch._analysis.terminal import Progress, as_text
 from otel_torch._analysis.wording import counted, printable
+from otel_torch._cli.output import show
 
 _ANY_STEP = 2**63
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -58,12 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
         progress.clear()
         _say(str(error))
         return 1
-    try:
-        encoding = sys.stdout.encoding or "utf-8"
-        print(output.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would complain again when it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    show(output)
     return 0
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from otel_torch._analysis.files import CutShort, SourceError, find_files
 from otel_torch._cli.flags import add_setting_flags, flag_variables
+from otel_torch._cli.output import show
 from otel_torch._cli.send_sources import Saved, from_spool_file, from_trace_file, is_spool
 from otel_torch._export.client import Client, Setback
 from otel_torch._export.disk import SPOOL_FOLDER
@@ -100,7 +101,7 @@ class _Sending:
             clauses.append(f"it rejected {rejected}")
         if self._unreadable:
             clauses.append(f"{self._unreadable} of the lines or files could not be read")
-        print(f"{'; '.join(clauses)}.")
+        show(f"{'; '.join(clauses)}.")
         return 0 if finished and not rejected and not self._unreadable else 1
 
     def _send(self, saved: Saved) -> None:

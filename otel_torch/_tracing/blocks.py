@@ -24,7 +24,7 @@ AUTOMATIC, HOST, CURRENT_CUDA = -1, -2, -3
 
 class OpenBlock(Scope):
     def __init__(self, tracer: Tracer, site: Site) -> None:
-        self.hold(tracer, Record(site, tracer.next_span_id(), None))
+        self.hold(tracer, Record(site, 0, None))
         self.device: Device = AUTOMATIC
         self.memory = False
         self._peak: PeakWatch | None = None

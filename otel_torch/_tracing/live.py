@@ -31,10 +31,13 @@ class LiveSpan(Scope, Span):
     @never_compile
     def get_span_context(self) -> SpanContext:
         try:
-            return self.tracer.context_of(self.record)
+            return self.tracer.context_of(self.record) if self.record.span_id else INVALID_SPAN_CONTEXT
         except Exception:
             report_fault("giving out a span's ids")
             return INVALID_SPAN_CONTEXT
+
+    def __copy__(self) -> LiveSpan:
+        return self
 
     def is_recording(self) -> bool:
         return not self.record.finished

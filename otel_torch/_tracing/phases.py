@@ -160,13 +160,12 @@ def begin_update(loop: Loop, site: Site, optimizer: int, has_closure: bool = Fal
 
 
 def _start(loop: Loop, site: Site) -> Record:
-    tracer = loop.tracer
-    record = Record(site, tracer.next_span_id(), None)
+    record = Record(site, 0, None)
     record.discarded = loop.paused
     record.start = monotonic_ns()
     # A thread that has updated in the open uses the device, and this is the cheaper question.
     if loop.updates_in_the_open or this_thread.uses_device:
-        record.start_mark = tracer.mark()
+        record.start_mark = loop.tracer.mark()
     return record
 
 

@@ -31,6 +31,8 @@ class Scope:
 
     def begin(self, context: Context, parent: Parent, start: int, mark: Mark | None) -> None:
         record = self.record
+        # Only now, so that a child's id is always above its parent's.
+        record.span_id = self.tracer.next_span_id()
         record.parent = parent
         record.start = start
         record.start_mark = mark

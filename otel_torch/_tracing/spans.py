@@ -36,7 +36,11 @@ class Block(OpenBlock, LiveSpan):
 
     @never_compile
     def __enter__(self) -> Span:
-        return self if self.open() else self._enter_again()
+        try:
+            return self if self.open() else self._enter_again()
+        except BaseException as interrupt:
+            self.__exit__(None, interrupt, None)  # `with` will not
+            raise
 
     @never_compile
     def __exit__(

@@ -12,30 +12,26 @@ from opentelemetry.trace import INVALID_SPAN, Span
 from otel_torch import _compiling
 from otel_torch._compiling import never_compile, transparent
 from otel_torch._faults import report_fault
-from otel_torch._tracing.marked_steps import StepSpan, begin_step
+from otel_torch._tracing.marked_steps import MarkedStep
 from otel_torch._tracing.phases import loop_in
 from otel_torch._tracing.tracer import active
 
 
-class _StepByHand:
-    def __init__(self, number: int | None) -> None:
-        self._number = number
-        self._span: StepSpan | None = None
-
+class _StepByHand(MarkedStep):
     @never_compile
     def __enter__(self) -> Span:
-        if (span := begin_step(self._number)) is None:
-            return INVALID_SPAN
-        self._span = span
+        try:
+            span = self.open()
+        except BaseException as interrupt:
+            self.close(interrupt)  # `with` will not
+            raise
         return span
 
     @never_compile
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        span, self._span = self._span, None
-        if span is not None:
-            span.close(error)
+        self.close(error)
 
 
 @transparent

@@ -12,5 +12,6 @@ cdef class Stretch:
 
 cpdef beneath(span)
 cpdef parent_from(span)
+cdef bint _has_begun(Scope span)
 cpdef bint lies_in(parent, Trace trace)
 cpdef Stretch stretch_above(parent)

@@ -60,7 +60,9 @@ class Stretch:
 
 def beneath(span: Any) -> Any:
     """The span itself, or what it displaced if it is a stretch."""
-    return span.displaced if isinstance(span, Stretch) else span
+    if isinstance(span, Stretch):
+        return span.displaced
+    return None if isinstance(span, Scope) and not _has_begun(span) else span
 
 
 def parent_from(span: Any) -> Parent:
@@ -72,9 +74,14 @@ def parent_from(span: Any) -> Parent:
     if span is None:
         return None
     if isinstance(span, Scope):
-        return span.record
+        return span.record if _has_begun(span) else None
     context: SpanContext = span.get_span_context() if isinstance(span, Span) else INVALID_SPAN_CONTEXT
     return context if context.is_valid else None
+
+
+def _has_begun(span: Scope) -> bool:
+    """`use_span` can make one current before it has. As a parent, it could become its own forebear."""
+    return span.record.span_id != 0
 
 
 def lies_in(parent: Parent, trace: Trace) -> bool:

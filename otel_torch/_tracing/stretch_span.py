@@ -27,6 +27,9 @@ class StretchSpan(Stretch, Span):
     def get_span_context(self) -> SpanContext:
         return self._meant().get_span_context()
 
+    def __copy__(self) -> StretchSpan:
+        return self
+
     def is_recording(self) -> bool:
         return self._meant().is_recording()
 

@@ -1,3 +1,4 @@
+import sys
 import textwrap
 
 import pytest
@@ -78,3 +79,8 @@ def test_it_lists_a_hook_whose_private_name_has_gone(jobs):
     script = "import torch; del torch.autograd._engine_run_backward\n" + textwrap.dedent(DOCTOR)
     process = jobs.run(script, "--directory", "out", expect=1)
     assert "the backward hook is off" in process.stdout
+
+
+def test_reader_that_has_gone_is_no_error(jobs):
+    pipeline = f"set -o pipefail; {sys.executable} -m otel_torch doctor | true"
+    assert jobs.command("bash", "-c", pipeline).stderr == ""

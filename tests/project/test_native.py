@@ -19,6 +19,7 @@ TRACES_AND_LISTS = """
 import importlib, json, pathlib, sys
 import otel_torch
 
+sys.path_importer_cache.clear()
 otel_torch.configure(print_summary=False)
 with otel_torch.step(), otel_torch.span("work"):
     pass

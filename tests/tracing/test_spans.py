@@ -1,9 +1,12 @@
 import asyncio
+import contextlib
+import copy
 import datetime
 import enum
 import inspect
 import pathlib
 import pickle
+import sys
 import threading
 import time
 import weakref
@@ -245,10 +248,55 @@ def test_odd_attribute_values(exported, value, expected):
 
 @pytest.mark.parametrize("end_time", [-1, 0, 2**63, 2**80, 1.5e18])
 def test_any_end_time_gives_a_span_that_ends_after_it_starts(exported, end_time):
-    with otel_torch.span("odd") as span:
-        span.end(end_time)
-    (sent,) = exported()
-    assert sent.start <= sent.end
+    for _ in range(4):
+        with otel_torch.span("odd") as span:
+            span.end(end_time)
+    sent = exported()
+    assert [span.start <= span.end for span in sent] == [True] * 4
+    assert otel_torch.summary().rows[0].total_ms == pytest.approx(sum(span.ms for span in sent))
+
+
+def test_copy_of_a_span_is_that_span(exported):
+    with otel_torch.step() as step, otel_torch.span("work") as span:
+        assert copy.copy(step) is step and copy.copy(span) is span
+
+
+def test_span_made_current_before_it_begins_is_nobodys_parent(exported):
+    early = otel_torch.span("early")
+    with trace.use_span(early), otel_torch.span("outer"), early:
+        pass
+    assert exported().trees() == ["outer(early)"]
+
+
+@contextlib.contextmanager
+def interrupted_on_entering():
+    """Ctrl-C strikes in `__enter__`, just after the span has become current."""
+
+    def on_event(frame, event, _):
+        frame.f_trace_opcodes = True
+        if event == "opcode" and trace.get_current_span().is_recording():
+            raise KeyboardInterrupt
+        return on_event if frame.f_code.co_name == "__enter__" else None
+
+    sys._getframe().f_trace_opcodes = True  # Python 3.12 needs it set before tracing starts
+    sys.settrace(on_event)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            yield
+    finally:
+        sys.settrace(None)
+
+
+@pytest.mark.parametrize(
+    ("make", "tree"), [(otel_torch.step, "step(rank 0)"), (lambda: otel_torch.span("a"), "a")]
+)
+def test_ctrl_c_as_a_block_begins_leaves_nothing_open(exported, make, tree):
+    with interrupted_on_entering(), make():
+        pytest.fail("not interrupted")
+    assert trace.get_current_span() is trace.INVALID_SPAN
+    with make():
+        pass
+    assert exported().trees() == [tree, tree]
 
 
 def test_long_chain_of_spans_is_freed_without_a_crash(jobs):

@@ -84,6 +84,19 @@ def test_trace_stays_within_its_limits(instrumented, count, text):
     assert otel_torch.summary().as_dict()["inner/calls"] == count
 
 
+def test_span_that_was_made_long_before_it_began_can_be_left_out(exported):
+    with otel_torch.span("request"):
+        inner = otel_torch.span("inner")
+        for _ in range(12_000):
+            with otel_torch.span("item"):
+                pass
+        with otel_torch.span("outer"), inner:
+            pass
+    spans = exported()
+    assert len(spans) + sum(otel_torch.stats()["left_out"].values()) == 12_003
+    assert len(spans.trees()) == 1
+
+
 def test_children_of_folded_calls_move_to_the_fold(instrumented):
     learner = Learner()
     learner.model.register_forward_hook(otel_torch.traced("hook")(lambda *_: None))
