@@ -271,10 +271,11 @@ def test_span_made_current_before_it_begins_is_nobodys_parent(exported):
 @contextlib.contextmanager
 def interrupted_on_entering():
     """Ctrl-C strikes in `__enter__`, just after the span has become current."""
+    before = trace.get_current_span()
 
     def on_event(frame, event, _):
         frame.f_trace_opcodes = True
-        if event == "opcode" and trace.get_current_span().is_recording():
+        if event == "opcode" and trace.get_current_span() is not before:
             raise KeyboardInterrupt
         return on_event if frame.f_code.co_name == "__enter__" else None
 
@@ -291,9 +292,10 @@ def interrupted_on_entering():
     ("make", "tree"), [(otel_torch.step, "step(rank 0)"), (lambda: otel_torch.span("a"), "a")]
 )
 def test_ctrl_c_as_a_block_begins_leaves_nothing_open(exported, make, tree):
+    before = trace.get_current_span()
     with interrupted_on_entering(), make():
         pytest.fail("not interrupted")
-    assert trace.get_current_span() is trace.INVALID_SPAN
+    assert trace.get_current_span() is before
     with make():
         pass
     assert exported().trees() == [tree, tree]
