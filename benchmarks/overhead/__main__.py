@@ -27,6 +27,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 PEERS = ROOT / ".venv-peers" / "bin"
 ARMS = ("none", "otel-torch", "by-hand", "uncompiled", "sdk", "torch.profiler", "torchtel", "traceml-ai")
+EXPORTING = ("otel-torch", "by-hand", "uncompiled", "sdk", "torchtel")
 WORKLOADS = {
     "mlp": "784-512-256-10 MLP, batch 64",
     "lora": "the same with LoRA",
@@ -120,10 +121,7 @@ class Bench:
                 self.run("training.py", workload, arm, arm=arm, ranks=2 if workload == "ddp" else 1)
                 for _ in range(self.processes)
             ]
-            if (
-                arm in ("otel-torch", "by-hand", "uncompiled", "sdk", "torchtel")
-                and self.receiver.requests() == before
-            ):
+            if arm in EXPORTING and self.receiver.requests() == before:
                 sys.exit(f"{arm} exported nothing")
             untraced = median(step for run in runs for step in run["off"])
             added = Estimate([median(map(sub, run["on"], run["off"])) for run in runs])

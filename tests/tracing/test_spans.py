@@ -308,11 +308,11 @@ def test_long_chain_of_spans_is_freed_without_a_crash(jobs):
 
         def nest():
             with contextlib.ExitStack() as stack:
-                for _ in range(50_000):
+                for _ in range(90_000):
                     stack.enter_context(otel_torch.span("nested"))
             print(otel_torch.shutdown(60), otel_torch.stats()["faults"])
 
-        threading.stack_size(256 * 1024)
+        threading.stack_size(2 << 20)  # Python 3.13 itself frees up to 10,000 objects deep
         otel_torch.configure(print_summary=False)
         (thread := threading.Thread(target=nest)).start()
         thread.join()
