@@ -115,14 +115,15 @@ class Bench:
 
     def training(self, workload, arms):
         print(f"\n{WORKLOADS[workload]}: CPU of all threads, for each step and rank")
-        for arm in arms:
+        measured = {arm: [] for arm in arms}
+        # The arms take turns, so that a slow spell of the machine falls on all alike.
+        for arm in [*arms] * self.processes:
             before = self.receiver.requests()
-            runs = [
-                self.run("training.py", workload, arm, arm=arm, ranks=2 if workload == "ddp" else 1)
-                for _ in range(self.processes)
-            ]
+            ranks = 2 if workload == "ddp" else 1
+            measured[arm].append(self.run("training.py", workload, arm, arm=arm, ranks=ranks))
             if arm in EXPORTING and self.receiver.requests() == before:
                 sys.exit(f"{arm} exported nothing")
+        for arm, runs in measured.items():
             untraced = median(step for run in runs for step in run["off"])
             added = Estimate([median(map(sub, run["on"], run["off"])) for run in runs])
             ratio = Estimate([median(map(truediv, run["on"], run["off"])) for run in runs])
