@@ -157,19 +157,26 @@ def test_no_tensor_is_kept_alive(instrumented):
         gc.enable()
 
 
-def test_steps_leave_no_garbage_to_collect(instrumented):
-    learner = Learner()
-    learner.train(1)
-    instrumented()
-    gc.collect()
-    gc.disable()
-    try:
-        with otel_torch.span("epoch"):
-            learner.train(200)
-        assert otel_torch.flush(60)
-        assert gc.collect() < 100
-    finally:
-        gc.enable()
+def test_steps_leave_no_garbage_to_collect(jobs):
+    # The collector counts the whole process's garbage, so no other test may have run in it.
+    script = """
+        import gc, otel_torch
+        from tests.support.training import Learner
+        otel_torch.configure(directory="traces", print_summary=False)
+        otel_torch.instrument()
+        learner = Learner()
+
+        def garbage_of(steps):
+            with otel_torch.span("epoch"):
+                learner.train(steps)
+            assert otel_torch.flush(60)
+            return gc.collect()
+
+        gc.disable()
+        garbage_of(200)
+        print(garbage_of(200))
+    """
+    assert jobs.run(script).result < 100
 
 
 def test_uninstrument_leaves_torch_as_it_was(exported):
