@@ -24,9 +24,10 @@ DIRECTIVES = {
     # A mistake of ours must be an exception, which is caught, and never a crash.
     "nonecheck": True,
     "auto_pickle": False,
+    "binding": False,
 }
 # The last stops the build where a compiled method is used as a value, which Cython gets wrong.
-FLAGS = ["-O2", "-g0", "-Wno-array-bounds", "-Werror=incompatible-pointer-types"]
+FLAGS = ["-O2", "-g0", "-fno-plt", "-Wno-array-bounds", "-Werror=incompatible-pointer-types"]
 MAX_JOBS = 8
 
 

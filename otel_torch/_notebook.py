@@ -33,7 +33,7 @@ def follow_cells(flush: Callable[[float], bool]) -> None:
             if (tracer := process.tracer) is not None:
                 _close_step(tracer, failed=getattr(result, "error_in_exec", None) is not None)
                 # Ids count up. A cell that took none must not wait for a backend that is away.
-                previous, last_span_id = last_span_id, tracer.next_span_id()
+                previous, last_span_id = last_span_id, next(tracer.span_ids)
                 if last_span_id != previous + 1:
                     flush(_FLUSH_TIMEOUT_S)
         except Exception:

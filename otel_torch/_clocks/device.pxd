@@ -12,6 +12,7 @@ cdef class Timed(SpanData):
 
 @cython.final
 cdef class DeviceClock:
+    cdef readonly object accelerator
     cdef object _current_device, _current_handle, _cuda
     cdef dict _gpus
     cdef Mark _without_cuda

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 _OTHER_ACCELERATORS = ("xpu", "mtia", "npu", "hpu")
 # Stands in for `torch.cuda` once we may not touch it.
 _OUT_OF_REACH = SimpleNamespace(_initialized=False)
+_MAY_BE_IN_USE = SimpleNamespace(_initialized=True)
 # Two of the pipeline's idle ticks. After that a Timer collects for itself.
 _PIPELINE_SILENT_NS = 1_000_000_000
 _TIMER_COLLECTS_EVERY_NS = 10_000_000
@@ -52,6 +53,8 @@ class DeviceClock:
     _current_handle: Callable[[int], int]
 
     def __init__(self) -> None:
+        # While this is not `_initialized`, `mark()` would give None, and callers can save the call.
+        self.accelerator: Any = _MAY_BE_IN_USE
         self._cuda: Any = None
         self._gpus: dict[int, Gpu] = {}
         self._without_cuda: Mark | None = None
@@ -183,7 +186,7 @@ class DeviceClock:
             cuda = sys.modules.get("torch.cuda")
             if not hasattr(cuda, "_initialized"):
                 return _OUT_OF_REACH
-            self._cuda = cuda
+            self._cuda = self.accelerator = cuda
             self._notice_other_accelerators()
         return self._cuda
 
@@ -191,7 +194,7 @@ class DeviceClock:
         for name in _OTHER_ACCELERATORS:
             is_initialized = getattr(sys.modules.get(f"torch.{name}"), "is_initialized", None)
             if is_initialized and is_initialized():
-                self._without_cuda = marks.UNSUPPORTED
+                self._without_cuda, self.accelerator = marks.UNSUPPORTED, _MAY_BE_IN_USE
 
     def _mark_new(self, device: int | None) -> Mark | None:
         """The slow way, for a device or a stream that has had no mark yet."""

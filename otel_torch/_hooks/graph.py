@@ -22,10 +22,10 @@ from otel_torch._hooks.eager import in_backward
 from otel_torch._hooks.patches import Patches
 from otel_torch._names import Cause, Kind, Phase
 from otel_torch._settings import HookSettings
-from otel_torch._tracing.blocks import find_parent
 from otel_torch._tracing.context import SPAN_KEY, get_context
 from otel_torch._tracing.loop import Loop
 from otel_torch._tracing.phases import PhaseSpan, begin_call, begin_update, current_loop
+from otel_torch._tracing.placing import find_parent
 from otel_torch._tracing.records import Instant, Parent
 from otel_torch._tracing.tracer import this_thread
 

@@ -173,7 +173,7 @@ def _add_spans(events: Iterable[Any], tracer: Tracer, parent: Parent, began: int
             if (name := event.name()).startswith("aten::"):
                 opened, handle = event, event.handle()
         elif event.handle() == handle:
-            record = Record(_site(name, on_device), tracer.next_span_id(), parent)
+            record = Record(_site(name, on_device), next(tracer.span_ids), parent)
             record.start = min(max(began, int(opened.start_us() * 1000) - offset), now)
             record.end = min(record.start + max(0, int(opened.cpu_elapsed_us(event) * 1000)), now)
             record.finished = True

@@ -8,9 +8,9 @@ from otel_torch import _names
 from otel_torch._attributes import clean_text
 from otel_torch._finished import Site
 from otel_torch._names import Kind
-from otel_torch._tracing.blocks import find_parent
 from otel_torch._tracing.context import SPAN_KEY, get_context
 from otel_torch._tracing.phases import automatic_tracer
+from otel_torch._tracing.placing import find_parent
 from otel_torch._tracing.spans import HostSpan
 from otel_torch._tracing.tracer import this_thread
 

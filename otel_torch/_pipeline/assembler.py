@@ -74,7 +74,8 @@ class Assembler:
                 self._resolve_again(assembly)
 
         for left in range(backlog, 0, -_PIECE):
-            records = [finished.popleft() for _ in range(min(left, _PIECE))]
+            records = finished[: min(left, _PIECE)]
+            del finished[: len(records)]
             self._take(records, shedding=left > _OVERWHELMED)
             self._note_progress(records)
         # Second, because a step is closed only after its spans have been settled.

@@ -88,7 +88,7 @@ class Thinner:
         folds = assembly.folds = assembly.folds or {}
         fold = folds.get(key)
         if fold is None:
-            fold = folds[key] = Record(record.site, self._tracer.next_span_id(), None)
+            fold = folds[key] = Record(record.site, next(self._tracer.span_ids), None)
             fold.parent_id = key[0]
             fold.start, fold.end, fold.exposed = record.start, record.end, True
             if record.stream is not None:

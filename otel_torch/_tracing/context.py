@@ -21,14 +21,5 @@ _variable = getattr(getattr(api, "_RUNTIME_CONTEXT", None), "_current_context", 
 if isinstance(_variable, ContextVar):
     get_context, attach, detach = _variable.get, _variable.set, _variable.reset
 
-_get = dict.get
-
-
-def span_in(context: Context) -> Any:
-    return _get(context, SPAN_KEY)
-
-
-def make_current(span: object, context: Context) -> Any:
-    """Attach a copy of `context` with this span in it. Returns the token for `detach`."""
-    has_more = len(context) > (_get(context, SPAN_KEY) is not None)
-    return attach(Context({**context, SPAN_KEY: span} if has_more else {SPAN_KEY: span}))
+# Compiled code would look `context.get` up on every call.
+value_in: Callable[[Context, str], Any] = dict.get

@@ -6,8 +6,9 @@ import sys
 from time import monotonic_ns
 
 from otel_torch import _names
-from otel_torch._tracing.context import SPAN_KEY, get_context, make_current
+from otel_torch._tracing.context import SPAN_KEY, get_context
 from otel_torch._tracing.live import LiveSpan
+from otel_torch._tracing.scope import make_current
 from otel_torch._tracing.stretch import Stretch
 from otel_torch._tracing.tracer import Tracer, process, record_failure, this_thread
 

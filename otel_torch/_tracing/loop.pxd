@@ -1,14 +1,13 @@
 cimport cython
 
-from otel_torch._tracing.context cimport make_current, span_in
 from otel_torch._tracing.passes cimport Passes
 from otel_torch._tracing.pending cimport Pending
 from otel_torch._tracing.records cimport Record, Trace
-from otel_torch._tracing.scope cimport Scope
+from otel_torch._tracing.scope cimport Scope, make_current
 from otel_torch._tracing.stretch cimport Stretch, beneath, lies_in, parent_from, stretch_above
 from otel_torch._tracing.tracer cimport Tracer
 
-cdef object StretchSpan, get_context
+cdef object StretchSpan, SPAN_KEY, get_context, value_in
 cdef long long _BACKWARDS_WITHOUT_UPDATE
 
 
@@ -19,7 +18,7 @@ cdef class Loop:
     cdef public Scope outermost, update_span
     cdef public object thread, initialised
     cdef public long depth
-    cdef public bint nested, paused, by_hand, stepped, updates_in_the_open, updated_inside
+    cdef public bint nested, paused, by_hand, only_marked, stepped, updates_in_the_open, updated_inside
     cdef public set _updated
     cdef set _updated_before
     cdef object _life, _iterator, _eval_iterator, _step_iterator, _between, _caller

@@ -10,21 +10,19 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opentelemetry.trace import Span, SpanContext
 
 from otel_torch._faults import warn_once
-from otel_torch._tracing.context import get_context, make_current, span_in
+from otel_torch._tracing.context import SPAN_KEY, get_context, value_in
 from otel_torch._tracing.passes import Passes
 from otel_torch._tracing.pending import Pending
 from otel_torch._tracing.records import Instant, Parent, Record, Trace
+from otel_torch._tracing.scope import Scope, make_current
 from otel_torch._tracing.stretch import Stretch, beneath, lies_in, parent_from, stretch_above
 from otel_torch._tracing.stretch_span import StretchSpan
 from otel_torch._tracing.tracer import Tracer, this_thread
-
-if TYPE_CHECKING:
-    from otel_torch._tracing.scope import Scope
 
 # More backward passes than anyone accumulates.
 _BACKWARDS_WITHOUT_UPDATE = 2048
@@ -46,6 +44,8 @@ class Loop:
         self.paused = False
         # Inside `step()`, where the user does.
         self.by_hand = False
+        # Its last step was marked, under no other span, and nothing has happened since.
+        self.only_marked = False
         self.stepped = False
         # The update in progress, and the optimizers whose first call only created their state.
         self.update_span: Scope | None = None
@@ -108,7 +108,7 @@ class Loop:
     def lend(self, at: Instant) -> Parent:
         """The parent for a backward that another thread runs for this loop."""
         if self.pending is None:
-            return self.passes.step.top if self.passes.step else None
+            return step.top if (step := self.passes.step) else None
         self.pending.backwards += 1
         stretch = Stretch(self, None, at)
         self.pending.add(stretch)
@@ -195,7 +195,7 @@ class Loop:
     def update(self, at: Instant, optimizer: int) -> Parent:
         """An optimizer's call. The same one twice is two steps; two different ones share a step."""
         if not self.tracer.steps.detecting:
-            return parent_from(span_in(get_context()))
+            return parent_from(value_in(get_context(), SPAN_KEY))
         step = self.passes.step
         if step is None or optimizer in self._updated:
             pending = self.pending
@@ -213,7 +213,8 @@ class Loop:
         if not self.stepped:
             self._trim_first_step(pending)
         self._caller = pending.displaced
-        step = self.passes.open_step(pending, number)
+        step = self.passes.open_step(pending.at, number, pending.caller())
+        step.batch_shape = pending.batch_shape
         self._decide(pending, step)
         self.stepped, self._batch_may_remain = True, False
         self._fed = pending.fetches > 0 and not pending.fetched_ahead
@@ -292,7 +293,7 @@ class Loop:
     def _trim_first_step(self, pending: Pending) -> None:
         """It begins with the first of its spans that is still undecided and was not for another caller."""
         if not pending.fetches:
-            pending.displaced = beneath(span_in(get_context()))
+            pending.displaced = beneath(value_in(get_context(), SPAN_KEY))
             for stretch in pending.stretches:
                 if stretch.only_evaluated and stretch.caller() != pending.caller():
                     stretch.settle(None)
@@ -304,6 +305,7 @@ class Loop:
         if self.passes.step is not None and not self._fed and self._updated == self._updated_before:
             self.passes.close(at)
         pending = self.pending = Pending(at)
+        self.only_marked = False
         while self._between:
             pending.add(self._between.popleft())
         return pending
@@ -348,7 +350,7 @@ class Loop:
     def _parent(self, at: Instant, becomes_current: bool) -> Parent:
         """The current span if it lies where the loop now is, else a new stretch there."""
         context = get_context()
-        current = span_in(context)
+        current = value_in(context, SPAN_KEY)
         pending, trace = self.pending, self.passes.step or self.passes.evaluation
         if isinstance(current, Stretch) and self._goes_on(current):
             return current
@@ -383,7 +385,7 @@ class Loop:
 
     def _request(self) -> Parent:
         """The current span, if training is over and it lies in a trace that the application began since."""
-        parent = above = parent_from(span_in(get_context()))
+        parent = above = parent_from(value_in(get_context(), SPAN_KEY))
         while type(above) is Record:
             above = above.parent
         if self.passes.step is not None or not isinstance(above, SpanContext):

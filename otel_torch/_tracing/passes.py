@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from otel_torch._clocks.marks import Mark
 from otel_torch._finished import Site
 from otel_torch._names import Kind
-from otel_torch._tracing.pending import Pending
 from otel_torch._tracing.records import Instant, Parent, Trace
+from otel_torch._tracing.scope import new_record
 
 if TYPE_CHECKING:
     from otel_torch._tracing.tracer import Tracer
@@ -18,6 +18,8 @@ _RANK = Site("rank", Kind.RANK)
 _STEP = Kind.STEP
 # For a process group that came after the first step, and that no hook saw coming.
 _STEPS_BETWEEN_LOOKS = 16
+_TRACES_AT_ONCE = 16
+_spare_traces: list[Trace] = []
 
 
 class Passes:
@@ -45,7 +47,7 @@ class Passes:
             self._tracer.steps.assign_next(self.upcoming)
         return self.upcoming
 
-    def open_step(self, pending: Pending, number: int | None) -> Trace:
+    def open_step(self, at: Instant, number: int | None, caller: Parent) -> Trace:
         tracer = self._tracer
         steps = tracer.steps
         if not steps.detecting:
@@ -53,15 +55,14 @@ class Passes:
         step, self.upcoming = self.upcoming, None
         if step is not None:
             assert step.top is not None
-            step.top.start, step.top.start_mark = self._resume_at or pending.at
+            step.top.start, step.top.start_mark = self._resume_at or at
             if number is not None:
                 steps.renumber(step, number, by_hand=True)
         elif number is None:
-            steps.assign_next(step := self._new(_STEP, pending.at))
+            steps.assign_next(step := self._new(_STEP, at))
         else:
-            steps.assign(step := self._new(_STEP, pending.at), number)
-        step.batch_shape = pending.batch_shape
-        if pending.displaced is not None and (caller := pending.caller()) is not None:
+            steps.assign(step := self._new(_STEP, at), number)
+        if caller is not None:
             step.linked = [caller]
         steps.last_key = step.key
         if not self._opened % _STEPS_BETWEEN_LOOKS:
@@ -100,11 +101,13 @@ class Passes:
         self._resume_at = None
 
     def _new(self, kind: str, at: Instant) -> Trace:
-        trace = Trace()
+        trace = _new_trace()
         trace.kind = kind
         trace.current = True
-        trace.top = self._tracer.begin(_RANK, None, self._resume_at or at)
-        trace.top.trace = trace
+        top = trace.top = new_record(_RANK)
+        top.span_id, top.trace = next(self._tracer.span_ids), trace
+        top.start, top.start_mark = self._resume_at or at
+        self._tracer.open.add(top)
         return trace
 
     def _finish(self, trace: Trace, at: Instant | None) -> None:
@@ -118,3 +121,12 @@ class Passes:
         trace.current = False
         self._resume_at = at
         self._tracer.finish(top, at)
+
+
+def _new_trace() -> Trace:
+    """Many are made at once, as records are."""
+    try:
+        return _spare_traces.pop()
+    except IndexError:
+        _spare_traces.extend([Trace() for _ in range(_TRACES_AT_ONCE)])
+        return Trace()

@@ -1,10 +1,9 @@
 cimport cython
 
-from otel_torch._tracing.context cimport span_in
 from otel_torch._tracing.records cimport Trace
 from otel_torch._tracing.stretch cimport Stretch, beneath, parent_from
 
-cdef object get_context
+cdef object SPAN_KEY, get_context, value_in
 
 
 @cython.final

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from opentelemetry.trace import Span
 
-from otel_torch._tracing.context import get_context, span_in
+from otel_torch._tracing.context import SPAN_KEY, get_context, value_in
 from otel_torch._tracing.records import Instant, Parent, Trace
 from otel_torch._tracing.stretch import Stretch, beneath, parent_from
 
@@ -12,7 +12,7 @@ from otel_torch._tracing.stretch import Stretch, beneath, parent_from
 class Pending:
     def __init__(self, at: Instant) -> None:
         self.at = at
-        self.displaced: Span | None = beneath(span_in(get_context()))
+        self.displaced: Span | None = beneath(value_in(get_context(), SPAN_KEY))
         self.stretches: list[Stretch] = []
         self.fetches = 0
         # A module ran without gradients, in eval() mode.

@@ -1,14 +1,13 @@
 cimport cython
 
-from otel_torch._tracing.blocks cimport find_parent
-from otel_torch._tracing.context cimport span_in
+from otel_torch._tracing.placing cimport find_parent
 from otel_torch._tracing.loop cimport Loop
 from otel_torch._tracing.records cimport Record
-from otel_torch._tracing.scope cimport Scope
+from otel_torch._tracing.scope cimport Scope, new_record
 from otel_torch._tracing.tracer cimport Tracer, _Process
 
 cdef _Process process
-cdef object get_context, this_thread
+cdef object SPAN_KEY, get_context, value_in, this_thread
 
 
 cdef class OpenPhase(Scope):

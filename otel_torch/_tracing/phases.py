@@ -17,12 +17,12 @@ from otel_torch._compiling import never_compile
 from otel_torch._faults import report_fault
 from otel_torch._finished import Site
 from otel_torch._names import Kind, Phase
-from otel_torch._tracing.blocks import find_parent
-from otel_torch._tracing.context import get_context, span_in
+from otel_torch._tracing.context import SPAN_KEY, get_context, value_in
 from otel_torch._tracing.live import LiveSpan
 from otel_torch._tracing.loop import Loop
+from otel_torch._tracing.placing import find_parent
 from otel_torch._tracing.records import Instant, Parent, Record
-from otel_torch._tracing.scope import Scope
+from otel_torch._tracing.scope import Scope, new_record
 from otel_torch._tracing.tracer import Tracer, process, record_failure, this_thread
 
 DATA = Site(Phase.DATA, Kind.PHASE)
@@ -122,7 +122,7 @@ def begin_call(loop: Loop, site: Site, trains: bool, evaluates: bool) -> PhaseSp
     record, context = _start(loop, site), get_context()
     parent: Parent = None
     if _loop_decides(loop):
-        parent = None if evaluates else loop.carry_on(span_in(context), trains, is_backward=False)
+        parent = None if evaluates else loop.carry_on(value_in(context, SPAN_KEY), trains, is_backward=False)
         if parent is None:
             with loop.tracer.lock:
                 parent = loop.call(_at(record), trains, evaluates)
@@ -137,7 +137,7 @@ def begin_backward(loop: Loop) -> PhaseSpan:
     record, context = _start(loop, BACKWARD), get_context()
     parent: Parent = None
     if _loop_decides(loop):
-        parent = loop.carry_on(span_in(context), trains=True, is_backward=True)
+        parent = loop.carry_on(value_in(context, SPAN_KEY), trains=True, is_backward=True)
         if parent is None:
             with loop.tracer.lock:
                 parent = loop.backward(_at(record)) if owner is None else owner.lend(_at(record))
@@ -160,7 +160,7 @@ def begin_update(loop: Loop, site: Site, optimizer: int, has_closure: bool = Fal
 
 
 def _start(loop: Loop, site: Site) -> Record:
-    record = Record(site, 0, None)
+    record = new_record(site)
     record.discarded = loop.paused
     record.start = monotonic_ns()
     # A thread that has updated in the open uses the device, and this is the cheaper question.
@@ -184,7 +184,7 @@ def _enter(loop: Loop, record: Record, parent: Parent, context: Context, nests: 
     if not span.depth:
         loop.outermost = span
     if not _loop_decides(loop):
-        parent = find_parent(loop.tracer, span_in(context))
+        parent = find_parent(loop.tracer, value_in(context, SPAN_KEY))
     Scope.begin(span, context, parent, record.start, record.start_mark)
     loop.depth += 1
     if nests:

@@ -11,16 +11,17 @@ from typing import Any
 
 from opentelemetry.trace import INVALID_SPAN, Span
 
-from otel_torch import _compiling, _names
-from otel_torch._attributes import MAX_NAME, clean_attributes, clean_text
+from otel_torch import _compiling
+from otel_torch._attributes import clean_attributes
 from otel_torch._caching import cached
 from otel_torch._compiling import never_compile
 from otel_torch._faults import report_fault, warn_once
 from otel_torch._finished import Attributes, Site
-from otel_torch._tracing.blocks import AUTOMATIC, CURRENT_CUDA, HOST, Device, OpenBlock
-from otel_torch._tracing.context import get_context, span_in
+from otel_torch._tracing.context import SPAN_KEY, get_context
 from otel_torch._tracing.live import LiveSpan
+from otel_torch._tracing.placing import AUTOMATIC, CURRENT_CUDA, HOST, Device
 from otel_torch._tracing.records import Parent, Record
+from otel_torch._tracing.scope import OpenBlock, named_block
 from otel_torch._tracing.tracer import Tracer, process
 
 _CUDA = re.compile(r"cuda(?::(\d+))?")
@@ -59,7 +60,7 @@ class Block(OpenBlock, LiveSpan):
 
     @staticmethod
     def _use_that_ends(uses: list[Block]) -> Block:
-        current = span_in(get_context())
+        current = get_context().get(SPAN_KEY)
         return uses.pop(next((index for index, use in enumerate(uses) if use is current), -1))
 
 
@@ -108,20 +109,14 @@ def parse_device(device: object) -> Device:
     return HOST
 
 
-@cached
-def user_site(name: str) -> Site:
-    return Site(clean_text(str(name), MAX_NAME), _names.Kind.USER)
-
-
 @never_compile
 def user_block(
     name: str, attributes: Mapping[str, Any] | None, device: object, memory: bool
 ) -> AbstractContextManager[Span]:
     try:
-        tracer = process.tracer or (process.wake and process.wake())
-        if not tracer:
+        block = named_block(Block, name)
+        if block is None:
             return _NO_SPAN
-        block = Block(tracer, user_site(name))
         if attributes:
             block.given = clean_attributes(attributes)
             block.record.attributes = {**block.given}

@@ -16,6 +16,9 @@ from otel_torch._tracing.marked_steps import MarkedStep
 from otel_torch._tracing.phases import loop_in
 from otel_torch._tracing.tracer import active
 
+# Counting on from a number must stay within 64 bits.
+_LIMIT = 2**62
+
 
 class _StepByHand(MarkedStep):
     @never_compile
@@ -42,7 +45,9 @@ def step(number: SupportsIndex | None = None) -> AbstractContextManager[Span]:
     """
     if _compiling.is_dynamo_compiling():
         return _compiling.null_context(INVALID_SPAN)
-    return _StepByHand(None if number is None else _checked(number))
+    if number is None or (type(number) is int and 0 <= number < _LIMIT):
+        return _StepByHand(number)
+    return _StepByHand(_checked(number))
 
 
 @transparent
@@ -76,7 +81,7 @@ def number_step(number: int, by_hand: bool) -> None:
 @never_compile
 def _checked(number: Any) -> int:
     try:
-        if getattr(number, "is_cpu", True) and -(2**62) < (index := operator.index(number)) < 2**62:
+        if getattr(number, "is_cpu", True) and -_LIMIT < (index := operator.index(number)) < _LIMIT:
             return index
     except TypeError:
         pass

@@ -1,5 +1,4 @@
 from otel_torch._tracing.records cimport Record, Trace
-from otel_torch._tracing.scope cimport Scope
 
 
 cdef class Stretch:
@@ -12,6 +11,6 @@ cdef class Stretch:
 
 cpdef beneath(span)
 cpdef parent_from(span)
-cdef bint _has_begun(Scope span)
+cdef Record _record_of(span)
 cpdef bint lies_in(parent, Trace trace)
 cpdef Stretch stretch_above(parent)

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 from opentelemetry.trace import INVALID_SPAN_CONTEXT, Span, SpanContext
 
 from otel_torch._tracing.records import Instant, Parent, Record, Trace
-from otel_torch._tracing.scope import Scope
 
 if TYPE_CHECKING:
     from otel_torch._tracing.loop import Loop
@@ -62,7 +61,8 @@ def beneath(span: Any) -> Any:
     """The span itself, or what it displaced if it is a stretch."""
     if isinstance(span, Stretch):
         return span.displaced
-    return None if isinstance(span, Scope) and not _has_begun(span) else span
+    record = _record_of(span)
+    return None if record is not None and not record.span_id else span
 
 
 def parent_from(span: Any) -> Parent:
@@ -73,15 +73,17 @@ def parent_from(span: Any) -> Parent:
         span = span.displaced
     if span is None:
         return None
-    if isinstance(span, Scope):
-        return span.record if _has_begun(span) else None
+    if (record := _record_of(span)) is not None:
+        # `use_span` can make one current before it has begun. As a parent, it could become its own forebear.
+        return record if record.span_id else None
     context: SpanContext = span.get_span_context() if isinstance(span, Span) else INVALID_SPAN_CONTEXT
     return context if context.is_valid else None
 
 
-def _has_begun(span: Scope) -> bool:
-    """`use_span` can make one current before it has. As a parent, it could become its own forebear."""
-    return span.record.span_id != 0
+def _record_of(span: object) -> Record | None:
+    """If the span is one of ours."""
+    record = None if span is None else getattr(span, "record", None)
+    return record if type(record) is Record else None
 
 
 def lies_in(parent: Parent, trace: Trace) -> bool:

@@ -9,10 +9,11 @@ from typing import NamedTuple
 from otel_torch import _compiling
 from otel_torch._clocks.marks import Mark
 from otel_torch._compiling import never_compile, transparent
-from otel_torch._tracing.blocks import find_parent, mark_for
 from otel_torch._tracing.context import SPAN_KEY, get_context
+from otel_torch._tracing.placing import find_parent, mark_for
 from otel_torch._tracing.records import Record
-from otel_torch._tracing.spans import parse_device, user_site
+from otel_torch._tracing.scope import user_site
+from otel_torch._tracing.spans import parse_device
 from otel_torch._tracing.tracer import Tracer, active, process
 
 

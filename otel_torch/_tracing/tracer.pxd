@@ -8,18 +8,18 @@ from otel_torch._tracing.records cimport Record, Trace
 
 @cython.final
 cdef class Tracer:
-    cdef public object identity, wall, settings, destinations_sample, lock, finished
+    cdef public object identity, wall, settings, destinations_sample, lock, span_ids
     cdef public object setup, backward_loop, by_id
     cdef public DeviceClock clock
     cdef public StepNumbers steps
     cdef public Record backward, last_collective
     cdef public set open
-    cdef public list loops
-    cdef bint _host_only, _cuda_only
-    cdef object _hand_on, _span_ids, _naming, _roots, __weakref__
+    cdef public list loops, finished
+    cdef readonly bint cuda_only
+    cdef bint _host_only
+    cdef object _naming, _roots, __weakref__
 
     cpdef Mark mark(self, device=*)
-    cpdef next_span_id(self)
     cpdef tuple now(self)
     cpdef Record begin(self, site, parent, tuple at)
     cpdef finish(self, Record record, tuple at=*)

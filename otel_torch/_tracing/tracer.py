@@ -10,7 +10,6 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any, Protocol
@@ -103,9 +102,8 @@ class Tracer:
 
         self.renew_locks()
         self.open: set[Record] = set()
-        self.finished: deque[Record] = deque()
-        self._hand_on = self.finished.append
-        self._span_ids = ids.span_ids()
+        self.finished: list[Record] = []
+        self.span_ids = ids.span_ids()
         self.steps = StepNumbers()
         self.loops: list[Loop] = []
         self.setup: SetupTrace | None = None
@@ -129,28 +127,26 @@ class Tracer:
 
     def apply(self, settings: Settings) -> None:
         self.settings = settings
-        self._host_only, self._cuda_only = settings.clock == "host", settings.clock == "cuda"
+        self._host_only, self.cuda_only = settings.clock == "host", settings.clock == "cuda"
 
     def mark(self, device: int | None = None) -> Mark | None:
-        if self._host_only:
+        wanted = device is not None or self.cuda_only or self.clock.accelerator._initialized
+        if self._host_only or not wanted:
             return None
         mark = self.clock.mark(device)
         # Where no device is in use, asking for the first one warns, and gives a mark that says why.
-        return self.clock.mark(0) if mark is None and self._cuda_only else mark
+        return self.clock.mark(0) if mark is None and self.cuda_only else mark
 
     def end_setup(self) -> None:
         if (setup := self.setup) is not None:
             setup.close()
-
-    def next_span_id(self) -> int:
-        return next(self._span_ids)
 
     def now(self) -> Instant:
         return monotonic_ns(), self.mark()
 
     def begin(self, site: Site, parent: Parent, at: Instant) -> Record:
         """Start a record that is not made the current span."""
-        record = Record(site, self.next_span_id(), parent)
+        record = Record(site, next(self.span_ids), parent)
         record.start, record.start_mark = at
         self.open.add(record)
         return record
@@ -172,7 +168,7 @@ class Tracer:
         except KeyError:
             return
         record.end, record.end_mark, record.finished = end, mark, True
-        self._hand_on(record)
+        self.finished.append(record)
 
     def locate(self, record: Record, insist: bool = False) -> Trace | None:
         """The record's trace. None while that is undecided, unless `insist` forces the decision."""

@@ -17,9 +17,9 @@ from otel_torch._hooks.collectives.channels import Channel, Channels
 from otel_torch._hooks.collectives.fsdp import serving
 from otel_torch._hooks.collectives.operations import Operation, first_tensor, operations, size_in_bytes
 from otel_torch._hooks.patches import Patches
-from otel_torch._tracing.blocks import find_parent
 from otel_torch._tracing.context import SPAN_KEY, get_context
 from otel_torch._tracing.phases import automatic_tracer
+from otel_torch._tracing.placing import find_parent
 from otel_torch._tracing.tracer import process, this_thread
 
 # Every call passes this key, whatever its device and in inference mode too, and torch has nothing on it.

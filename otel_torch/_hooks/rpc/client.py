@@ -32,8 +32,8 @@ from otel_torch._hooks.rpc.calls import (
     this_worker,
 )
 from otel_torch._hooks.rpc.training import note_forward
-from otel_torch._tracing.blocks import find_parent
 from otel_torch._tracing.context import SPAN_KEY, get_context
+from otel_torch._tracing.placing import find_parent
 from otel_torch._tracing.records import Record
 from otel_torch._tracing.tracer import Tracer, active, record_failure
 

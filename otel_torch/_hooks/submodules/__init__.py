@@ -24,8 +24,8 @@ from otel_torch._hooks.patches import Patches
 from otel_torch._hooks.submodules.backward import LayerBackward, hooks_would_be_compiled, running_backward
 from otel_torch._hooks.submodules.layers import Layer, find_layers
 from otel_torch._settings import HookSettings
-from otel_torch._tracing.blocks import AUTOMATIC, mark_for
 from otel_torch._tracing.context import SPAN_KEY, get_context
+from otel_torch._tracing.placing import AUTOMATIC, mark_for
 from otel_torch._tracing.spans import Block
 from otel_torch._tracing.tracer import Tracer, process, this_thread
 

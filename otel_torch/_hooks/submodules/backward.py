@@ -25,8 +25,8 @@ from otel_torch import _compiling, _names
 from otel_torch._compiling import never_compile
 from otel_torch._finished import Site
 from otel_torch._hooks.calls import guarded
-from otel_torch._tracing.blocks import AUTOMATIC, find_parent, mark_for
 from otel_torch._tracing.context import SPAN_KEY, get_context
+from otel_torch._tracing.placing import AUTOMATIC, find_parent, mark_for
 from otel_torch._tracing.records import Instant, Record
 from otel_torch._tracing.tracer import Tracer, process
 

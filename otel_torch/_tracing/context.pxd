@@ -1,4 +1,0 @@
-cdef object Context, _get
-
-cpdef span_in(context)
-cpdef make_current(span, context)
