@@ -23,3 +23,4 @@ if isinstance(_variable, ContextVar):
 
 # Compiled code would look `context.get` up on every call.
 value_in: Callable[[Context, str], Any] = dict.get
+put_in: Callable[[Context, str, object], object] = dict.setdefault

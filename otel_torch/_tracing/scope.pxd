@@ -6,7 +6,7 @@ from otel_torch._tracing.records cimport Record
 from otel_torch._tracing.tracer cimport Tracer, _Process, active
 
 cdef _Process process
-cdef object Context, SPAN_KEY, attach, detach, get_context, value_in
+cdef object Context, SPAN_KEY, attach, detach, get_context, put_in, value_in
 cdef long long AUTOMATIC
 cdef dict _user_sites
 cdef list _spare_records

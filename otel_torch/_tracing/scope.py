@@ -18,7 +18,7 @@ from otel_torch._clocks.marks import Mark
 from otel_torch._clocks.memory import PeakWatch, watch_peak
 from otel_torch._faults import report_fault
 from otel_torch._finished import Site
-from otel_torch._tracing.context import SPAN_KEY, attach, detach, get_context, value_in
+from otel_torch._tracing.context import SPAN_KEY, attach, detach, get_context, put_in, value_in
 from otel_torch._tracing.placing import AUTOMATIC, Device, find_parent, mark_for
 from otel_torch._tracing.records import Parent, Record
 from otel_torch._tracing.tracer import Listener, Tracer, active, process, record_failure
@@ -132,8 +132,12 @@ class OpenBlock(Scope):
 
 def named_block(kind: Callable[[Tracer, Site], _Block], name: str) -> _Block | None:
     """A user's block, or None if tracing is off."""
-    tracer = process.tracer or active()
-    return None if tracer is None else kind(tracer, user_site(name))
+    try:
+        tracer = process.tracer or active()
+        return None if tracer is None else kind(tracer, user_site(name))
+    except Exception:
+        report_fault("starting a span")
+        return None
 
 
 def user_site(name: str) -> Site:
@@ -158,8 +162,11 @@ def new_record(site: Site) -> Record:
 
 def make_current(span: object, context: Context) -> Any:
     """Attach a copy of `context` with this span in it. Returns the token for `detach`."""
-    has_more = len(context) > (value_in(context, SPAN_KEY) is not None)
-    return attach(Context({**context, SPAN_KEY: span} if has_more else {SPAN_KEY: span}))
+    if len(context) > (value_in(context, SPAN_KEY) is not None):
+        return attach(Context({**context, SPAN_KEY: span}))
+    alone = Context()
+    put_in(alone, SPAN_KEY, span)
+    return attach(alone)
 
 
 def _begun_record(span: Scope) -> Parent:

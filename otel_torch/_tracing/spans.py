@@ -130,7 +130,7 @@ def user_block(
         return _NO_SPAN
 
 
-@_compiling.transparent
+@never_compile
 def span(
     name: str, attributes: Mapping[str, Any] | None = None, *, device: object = None, memory: bool = False
 ) -> AbstractContextManager[Span]:
@@ -141,4 +141,6 @@ def span(
     """
     if _compiling.is_dynamo_compiling():
         return _compiling.null_context(INVALID_SPAN)
+    if attributes is None and device is None and memory is False:
+        return named_block(Block, name) or _NO_SPAN
     return user_block(name, attributes, device, memory)
