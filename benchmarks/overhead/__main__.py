@@ -7,6 +7,7 @@ time is that of all the process's threads, up to a flush, with a receiver in ano
 median with its 95% interval: for a training step, of the processes' own medians, and otherwise of the pairs.
 The arm `none` traces nothing, so it shows the noise. `by-hand` is otel-torch without hooks, and `uncompiled`
 is otel-torch as installed without a C compiler.
+The section `budget` takes turns every few steps, and fails if spans by hand add 5% or more.
 torchtel and traceml-ai run only if `make .venv-peers/.installed` has made their environment.
 """
 
@@ -33,15 +34,17 @@ WORKLOADS = {
     "lora": "the same with LoRA",
     "ddp": "2-rank DDP, tiny model",
 }
-SECTIONS = ("spans", "device", "gil", *WORKLOADS)
+SECTIONS = ("budget", "spans", "device", "gil", *WORKLOADS)
 # Where its memory happens to lie moves one process's result by several percent of a step.
 PROCESSES = 9
+BUDGET = 0.05
 
 
 class Bench:
     def __init__(self, receiver, directory, quick, processes):
         self.receiver, self.directory, self.quick = receiver, directory, quick
         self.processes = 1 if quick else processes
+        self.over_budget = False
 
     def run(self, script, *words, arm="", ranks=1, env=None):
         """Run a script of this folder, and return what its first rank measured."""
@@ -75,6 +78,14 @@ class Bench:
         if done.returncode or not result.exists():
             sys.exit(f"{script} {' '.join(words)} failed:\n{done.stdout}{done.stderr}")
         return json.loads(result.read_text())
+
+    def budget(self):
+        runs = [self.run("budget.py") for _ in range(self.processes)]
+        print(f"\nA step and five spans by hand, {WORKLOADS['mlp']}: CPU added")
+        print(f"  untraced         {Estimate([run['step'] for run in runs]):.0f} µs a step")
+        for part in ("control", "training thread", "other threads", "all"):
+            print(f"  {part:<16} {Estimate([run[part] for run in runs]):.2%}", flush=True)
+        self.over_budget = not self.quick and median(run["all"] for run in runs) >= BUDGET
 
     def spans(self):
         measured = self.run("spans.py", "host")
@@ -146,6 +157,8 @@ def main():
         bench = Bench(receiver, directory, arguments.quick, arguments.processes)
         for section in arguments.sections or SECTIONS:
             bench.training(section, arms) if section in WORKLOADS else getattr(bench, section)()
+    if bench.over_budget:
+        sys.exit(f"Spans by hand cost more than their budget of {BUDGET:.0%}")
 
 
 main()

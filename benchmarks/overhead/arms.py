@@ -72,9 +72,8 @@ class OtelTorch(Untraced):
         flush_otel_torch(self.otel_torch)
 
 
-def by_hand(work, steps, step_span, span):
-    batches = work.batches(steps)
-    for step in range(steps):
+def by_hand(work, batches, numbers, step_span, span):
+    for step in numbers:
         with step_span(step):
             with span("data"):
                 batch, target = next(batches)
@@ -96,7 +95,7 @@ class OtelTorchByHand(Untraced):
         self.work, self.otel_torch = work, start_otel_torch()
 
     def run(self, steps):
-        by_hand(self.work, steps, self.otel_torch.step, self.otel_torch.span)
+        by_hand(self.work, self.work.batches(steps), range(steps), self.otel_torch.step, self.otel_torch.span)
         flush_otel_torch(self.otel_torch)
 
 
@@ -109,7 +108,7 @@ class Sdk(Untraced):
         self.attributes = {"torch.rank": 0, "torch.node.id": 0, "torch.kind": "phase", "torch.clock": "host"}
 
     def run(self, steps):
-        by_hand(self.work, steps, self.step, self.span)
+        by_hand(self.work, self.work.batches(steps), range(steps), self.step, self.span)
         self.provider.force_flush()
 
     @contextlib.contextmanager
