@@ -80,12 +80,16 @@ class Bench:
         return json.loads(result.read_text())
 
     def budget(self):
-        runs = [self.run("budget.py") for _ in range(self.processes)]
-        print(f"\nA step and five spans by hand, {WORKLOADS['mlp']}: CPU added")
-        print(f"  untraced         {Estimate([run['step'] for run in runs]):.0f} µs a step")
-        for part in ("control", "training thread", "other threads", "all"):
-            print(f"  {part:<16} {Estimate([run[part] for run in runs]):.2%}", flush=True)
-        self.over_budget = not self.quick and median(run["all"] for run in runs) >= BUDGET
+        sets = [measured for _ in range(self.processes) for measured in self.run("budget.py")]
+        print(f"\n{WORKLOADS['mlp']}: CPU added, in {len(sets)} sets of processes that take turns")
+        print(f"  untraced     {Estimate([measured['step'] for measured in sets]):.0f} µs a step")
+        totals = {}
+        for arm, parts in sets[0]["added"].items():
+            added = [measured["added"][arm] for measured in sets]
+            totals[arm] = Estimate([sum(shares.values()) for shares in added])
+            each = (f" {part} {Estimate([shares[part] for shares in added]):.2%}" for part in parts)
+            print(f"  {arm:<12} all {totals[arm]:.2%}", *each, flush=True)
+        self.over_budget = not self.quick and totals["by-hand"].median >= BUDGET
 
     def spans(self):
         measured = self.run("spans.py", "host")

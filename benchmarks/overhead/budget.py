@@ -1,65 +1,81 @@
-"""What a step and five spans by hand add to the MLP, finely enough to hold it against a budget.
+"""What otel-torch adds to a step of the MLP, finely enough to hold it against a budget."""
 
-Whole rounds are too long for that: within one, the machine's speed changes by more than we look for.
-"""
-
+import contextlib
 import itertools
+import random
 import time
 
 import arms
 import job
+from twins import TURN, Twin, take_turns
 from workloads import Work
 
-BLOCK = 4
-PAIRS, STEPS = (2, 10) if job.QUICK else (400, 1000)
-
-work, numbers, otel_torch = Work("mlp"), itertools.count(), arms.start_otel_torch()
-batches = work.batches(4 * BLOCK * PAIRS + 2 * STEPS)
+SETS, WARM_UP, TURNS, ALONE = (1, 5, 2, 10) if job.QUICK else (4, 100, 80, 400)
 
 
-def traced(steps):
-    arms.by_hand(work, batches, itertools.islice(numbers, steps), otel_torch.step, otel_torch.span)
+class Untraced:
+    def __init__(self):
+        self.work = Work("mlp")
+        self.batches = self.work.batches(WARM_UP + TURNS * TURN + ALONE)
+
+    def run(self, steps):
+        """The loop of `arms.by_hand` without its spans, so that tensors live as long."""
+        work = self.work
+        for _ in range(steps):
+            batch, target = next(self.batches)
+            output = work.model(batch)
+            loss = work.criterion(output, target)
+            loss.backward()
+            work.optimizer.step()
+            work.optimizer.zero_grad()
 
 
-def untraced(steps):
-    """The same loop, whose tensors live as long."""
-    for _ in range(steps):
-        batch, target = next(batches)
-        output = work.model(batch)
-        loss = work.criterion(output, target)
-        loss.backward()
-        work.optimizer.step()
-        work.optimizer.zero_grad()
+class Traced(Untraced):
+    def __init__(self):
+        self.otel_torch = arms.start_otel_torch()
+        super().__init__()
+
+    def other_threads(self):
+        """Their CPU over this thread's. It runs alone for this, since much of their work goes by the clock."""
+        arms.flush_otel_torch(self.otel_torch)
+        process, thread = time.process_time(), time.thread_time()
+        self.run(ALONE)
+        arms.flush_otel_torch(self.otel_torch)
+        return (time.process_time() - process) / (time.thread_time() - thread) - 1
 
 
-def take_turns(one, other, pairs):
-    """The training thread's µs a step in each. They are sums, so that rare costs count."""
-    spent = [0.0, 0.0]
-    for pair in range(pairs):
-        for side in (0, 1) if pair % 2 else (1, 0):
-            start = time.thread_time()
-            (one, other)[side](BLOCK)
-            spent[side] += time.thread_time() - start
-    return [seconds / pairs / BLOCK * 1e6 for seconds in spent]
+class ByHand(Traced):
+    def __init__(self):
+        super().__init__()
+        self.numbers = itertools.count()
+
+    def run(self, steps):
+        numbers = itertools.islice(self.numbers, steps)
+        arms.by_hand(self.work, self.batches, numbers, self.otel_torch.step, self.otel_torch.span)
 
 
-def share_of_other_threads():
-    """Against the training thread, while every step is traced. An untraced process has none."""
-    arms.flush_otel_torch(otel_torch)
-    process, thread = time.process_time(), time.thread_time()
-    traced(STEPS)
-    arms.flush_otel_torch(otel_torch)
-    return (time.process_time() - process) / (time.thread_time() - thread) - 1
+class Instrumented(Traced):
+    def __init__(self):
+        super().__init__()
+        self.otel_torch.instrument()
 
 
-def main():
-    traced(STEPS // 10)
-    behind = share_of_other_threads()
-    off, on = take_turns(untraced, traced, PAIRS)
-    arms.flush_otel_torch(otel_torch)
-    first, second = take_turns(untraced, untraced, PAIRS // 2)
-    shares = {"training thread": on / off - 1, "other threads": behind * on / off}
-    job.answer({"step": off, "control": second / first - 1, **shares, "all": sum(shares.values())})
+SIDES = {"untraced": Untraced, "none": Untraced, "by-hand": ByHand, "otel-torch": Instrumented}
 
 
-main()
+def measure_one_set():
+    with contextlib.ExitStack() as stack:
+        twins = {name: stack.enter_context(Twin(SIDES[name])) for name in random.sample([*SIDES], len(SIDES))}
+        for twin in twins.values():
+            twin.call("run", WARM_UP)
+        seconds = take_turns(twins, TURNS)
+        untraced, added = seconds.pop("untraced"), {}
+        for name in sorted(seconds):
+            step = seconds[name]
+            others = twins[name].call("other_threads")[1] if issubclass(SIDES[name], Traced) else 0
+            added[name] = {"training thread": step / untraced - 1, "other threads": others * step / untraced}
+        return {"step": untraced * 1e6, "added": added}
+
+
+Untraced().run(5)  # what torch imports on first use, it imports once
+job.answer([measure_one_set() for _ in range(SETS)])
