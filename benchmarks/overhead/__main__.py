@@ -7,7 +7,8 @@ time is that of all the process's threads, up to a flush, with a receiver in ano
 median with its 95% interval: for a training step, of the processes' own medians, and otherwise of the pairs.
 The arm `none` traces nothing, so it shows the noise. `by-hand` is otel-torch without hooks, and `uncompiled`
 is otel-torch as installed without a C compiler.
-The section `budget` takes turns every few steps, and fails if spans by hand add 5% or more.
+The section `budget` is finer: traced and untraced processes take turns every few steps. It fails if spans by
+hand add 5% or more.
 torchtel and traceml-ai run only if `make .venv-peers/.installed` has made their environment.
 """
 

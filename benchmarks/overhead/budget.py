@@ -36,7 +36,7 @@ class Traced(Untraced):
         super().__init__()
 
     def other_threads(self):
-        """Their CPU over this thread's. It runs alone for this, since much of their work goes by the clock."""
+        """Their CPU over this thread's. It runs alone here, since much of their work goes by the clock."""
         arms.flush_otel_torch(self.otel_torch)
         process, thread = time.process_time(), time.thread_time()
         self.run(ALONE)
@@ -65,15 +65,18 @@ SIDES = {"untraced": Untraced, "none": Untraced, "by-hand": ByHand, "otel-torch"
 
 def measure_one_set():
     with contextlib.ExitStack() as stack:
-        twins = {name: stack.enter_context(Twin(SIDES[name])) for name in random.sample([*SIDES], len(SIDES))}
+        # Shuffled, so that no side always has the luck of being forked first.
+        order = random.sample(list(SIDES), len(SIDES))
+        twins = {name: stack.enter_context(Twin(SIDES[name])) for name in order}
         for twin in twins.values():
             twin.call("run", WARM_UP)
         seconds = take_turns(twins, TURNS)
         untraced, added = seconds.pop("untraced"), {}
         for name in sorted(seconds):
-            step = seconds[name]
-            others = twins[name].call("other_threads")[1] if issubclass(SIDES[name], Traced) else 0
-            added[name] = {"training thread": step / untraced - 1, "other threads": others * step / untraced}
+            ratio = seconds[name] / untraced
+            added[name] = {"training thread": ratio - 1}
+            if issubclass(SIDES[name], Traced):
+                added[name]["other threads"] = twins[name].call("other_threads")[1] * ratio
         return {"step": untraced * 1e6, "added": added}
 
 

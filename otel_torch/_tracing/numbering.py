@@ -1,4 +1,4 @@
-"""Numbers and keys for a run's steps and passes. Callers hold the tracer's lock."""
+"""Numbers and keys for a run's steps and passes. Callers hold the tracer's lock, or have its only loop."""
 
 from __future__ import annotations
 

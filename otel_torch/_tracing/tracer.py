@@ -1,8 +1,9 @@
 """One run's tracer: where records go, and which trace and ids they have.
 
 Any thread begins and finishes records, without a lock. The pipeline thread alone takes from `finished`.
-`lock` guards the loops and their stretches. The pipeline does not wait for it to do its ordinary work, so
-that a signal handler can flush. `_naming` guards a trace's creation and its ids.
+`lock` guards the loops and their stretches, except where `marked_steps` says why it need not. The pipeline
+does not wait for it to do its ordinary work, so that a signal handler can flush. `_naming` guards a trace's
+creation and its ids.
 """
 
 from __future__ import annotations

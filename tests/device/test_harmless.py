@@ -39,6 +39,33 @@ def test_a_process_that_has_not_used_cuda_makes_no_cuda_call(on_simulator):
     assert job.stderr.count("not using cuda:0") == 1
 
 
+@pytest.mark.parametrize(
+    ("first_use", "expected"),
+    [
+        ("controls.kernel(1)", ("cuda", None)),
+        ("torch.xpu._initialized = True", ("host", "unsupported_accelerator")),
+    ],
+)
+def test_a_device_first_used_after_some_steps_is_noticed(on_simulator, first_use, expected):
+    job = on_simulator(f"""
+        import torch, otel_torch
+        from tests.simcuda import controls
+
+        def take_steps(name):
+            for _ in range(2):
+                with otel_torch.step(), otel_torch.span(name):
+                    pass
+
+        otel_torch.configure()
+        take_steps("before")
+        {first_use}
+        assert otel_torch.flush(60)
+        take_steps("after")
+    """)
+    assert fallbacks(job.spans.named("before")) == {("host", None)}
+    assert fallbacks(job.spans.named("after") + job.spans.named("rank 0")[2:]) == {expected}
+
+
 def test_the_cuda_clock_where_there_is_none_warns_once_and_uses_the_hosts(on_simulator):
     job = on_simulator("""
         import otel_torch

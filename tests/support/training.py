@@ -11,6 +11,10 @@ def loader(batches, **options):
     return DataLoader(torch.randn(2 * batches, 4), batch_size=2, **options)
 
 
+def numbers(spans):
+    return [span["torch.step"] for span in spans.of_kind("step")]
+
+
 class Learner:
     def __init__(self, optimizer=torch.optim.SGD, **options):
         self.model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())

@@ -13,7 +13,7 @@ import torch
 import otel_torch
 from tests.support.processes import wait_until
 from tests.support.traces import read_directory
-from tests.support.training import STEP, Learner, loader
+from tests.support.training import STEP, Learner, loader, numbers
 
 
 def alive(class_name):
@@ -74,12 +74,23 @@ def test_ctrl_c_anywhere_leaves_tracing_working(instrumented):
     assert instrumented().trees()[-1] == STEP
 
 
-def test_a_signal_handler_can_flush_anywhere(instrumented):
-    learner, flushed = Learner(), []
+class MarkingLearner(Learner):
+    def learn(self, batch):
+        with otel_torch.step():
+            super().learn(batch)
+
+
+@pytest.mark.parametrize(
+    ("tracing", "kind"),
+    [("instrumented", Learner), ("instrumented", MarkingLearner), ("exported", MarkingLearner)],
+)
+def test_a_signal_handler_can_flush_anywhere(request, tracing, kind):
+    exported = request.getfixturevalue(tracing)
+    learner, flushed = kind(), []
     learner.train(1)
     steps = len(list(at_each_call_of_ours(learner, lambda: flushed.append(otel_torch.flush(30))))) + 2
     assert flushed == [True] * (steps - 2)
-    assert [span["torch.step"] for span in instrumented().of_kind("step")] == list(range(steps))
+    assert numbers(exported()) == list(range(steps))
 
 
 def test_summary_between_two_updates_does_not_split_the_step(instrumented):

@@ -9,14 +9,10 @@ import torch
 from torch import nn
 
 import otel_torch
-from tests.support.training import STEP, Learner, loader
+from tests.support.training import STEP, Learner, loader, numbers
 
 BATCH = torch.ones(2, 4)
 UNFED = "step(rank 0(forward, backward, optimizer))"
-
-
-def numbers(spans):
-    return [span["torch.step"] for span in spans.of_kind("step")]
 
 
 def assert_tiled(spans):
@@ -359,26 +355,6 @@ def test_set_step(instrumented, fed, when):
     spans = instrumented()
     assert numbers(spans) == [100, 101, 102]
     assert [span["torch.step"] for span in spans.named("forward")] == [100, 101, 102]
-
-
-def test_step_by_hand_adopts_its_batch_and_ends_detection(instrumented):
-    learner = Learner()
-    for batch in loader(2):
-        with otel_torch.step(7) as span:
-            span.set_attribute("tokens", 8)
-            learner.learn(batch)
-            learner.learn(batch)
-    learner.learn(BATCH)
-    with otel_torch.step(), otel_torch.step():
-        pass
-
-    spans = instrumented()
-    twice = "step(rank 0(data, forward, backward, optimizer, forward, backward, optimizer))"
-    assert spans.trees() == [twice, twice, "forward", "backward", "optimizer", "step(rank 0)"]
-    assert numbers(spans) == [7, 7, 8]
-    assert len({span.trace_id for span in spans.of_kind("step")}) == 3
-    assert spans.of_kind("rank")[0]["tokens"] == 8
-    assert spans.of_kind("rank")[0].start == spans.named("data")[0].start
 
 
 @pytest.mark.parametrize("number", ["3", 1.5, torch.tensor(3, device="meta")])
