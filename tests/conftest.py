@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 from hypothesis import settings
+from opentelemetry import context
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -75,6 +76,14 @@ def instrumented(exported):
 
     otel_torch.instrument(skip=["gc", "compile", "loader_start"])
     return exported
+
+
+@pytest.fixture
+def no_current_span():
+    """A detected loop's last span stays current after its test, and steps under one take the longer way."""
+    token = context.attach(context.Context())
+    yield
+    context.detach(token)
 
 
 class UnseededIds(IdGenerator):

@@ -2,6 +2,7 @@
 
 import threading
 
+import pytest
 import torch
 
 import otel_torch
@@ -9,6 +10,8 @@ from tests.support.traces import read_directory
 from tests.support.training import STEP, Learner, loader, numbers
 
 EMPTY = "step(rank 0)"
+
+pytestmark = pytest.mark.usefixtures("no_current_span")
 
 
 def take_steps(count):

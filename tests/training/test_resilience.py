@@ -84,7 +84,7 @@ class MarkingLearner(Learner):
     ("tracing", "kind"),
     [("instrumented", Learner), ("instrumented", MarkingLearner), ("exported", MarkingLearner)],
 )
-def test_a_signal_handler_can_flush_anywhere(request, tracing, kind):
+def test_a_signal_handler_can_flush_anywhere(request, no_current_span, tracing, kind):
     exported = request.getfixturevalue(tracing)
     learner, flushed = kind(), []
     learner.train(1)
