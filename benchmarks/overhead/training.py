@@ -37,6 +37,8 @@ def main(workload, name):
     # The first pair pays for imports and caches.
     job.answer({"on": measured["on"][1:], "off": measured["off"][1:], "resident_mb": resident_mb() - before})
     if dist.is_initialized():
+        # Lets gloo's threads free their last tensors, which aborts the process once Python is exiting.
+        dist.monitored_barrier()
         dist.destroy_process_group()
 
 
