@@ -14,7 +14,7 @@ from collections import Counter
 from otel_torch._export.client import Client, Outcome, Setback
 from otel_torch._export.ledger import DELIVERED, Dropped
 from otel_torch._export.outbox import Outbox
-from otel_torch._export.sink import start_thread
+from otel_torch._export.sink import seconds_until, start_thread
 from otel_torch._faults import logger, report_fault, warn_once
 from otel_torch._pacing import Pacer
 
@@ -41,7 +41,8 @@ class Courier:
         self._outages = 0
         self._away = False
         self._problems_said: set[str] = set()
-        if not start_thread("otlp-courier", self._run):
+        self._thread = start_thread("otlp-courier", self._run)
+        if not self._thread:
             self.stopped.set()
 
     def call(self) -> None:
@@ -56,6 +57,10 @@ class Courier:
     def stop(self) -> None:
         self.stopped.set()
         self.finish()
+
+    def join(self, deadline: float) -> None:
+        if self._thread:
+            self._thread.join(seconds_until(deadline))
 
     def _run(self) -> None:
         while self._called.wait() and not self.stopped.is_set():

@@ -38,7 +38,7 @@ class Lane:
         self._flushes_asked = self._flushes_done = 0
         self._close_by: float | None = None
         self._closed = False
-        self._threaded = start_thread(sink.name, self._run)
+        self._thread = start_thread(sink.name, self._run)
 
     def submit(self, batches: Sequence[Batch], spans: int) -> None:
         with self._changed:
@@ -81,12 +81,14 @@ class Lane:
             counts = self.ledger.counts()
             if left := counts[WAITING] + counts["reasons"].get(Dropped.SHUTDOWN, 0):
                 warn_once("%d spans had not reached the %s destination by shutdown", left, self.sink.name)
+        elif self._thread:
+            self._thread.join(seconds_until(deadline))
 
     def abandon(self) -> None:
         self._serving.abandon()
 
     def _wait(self, done: Callable[[], bool], deadline: float) -> bool:
-        while not self._threaded and not done() and time.monotonic() < deadline:
+        while not self._thread and not done() and time.monotonic() < deadline:
             self._work()
         with self._changed:
             return self._changed.wait_for(done, seconds_until(deadline))

@@ -113,6 +113,9 @@ class OtlpSink(Sink):
                 break
             self.tend()
         courier.stop()
+        # With requests left, the courier may be inside one that hangs.
+        if self._outbox.emptied.is_set():
+            courier.join(deadline)
 
     def _command(self) -> str:
         endpoint = self.endpoint

@@ -50,19 +50,20 @@ class Sink(ABC):
         return
 
 
-def start_thread(name: str, work: Callable[[], None]) -> bool:
-    """Start a daemon thread that instrumentations pass over. False if Python is exiting and refuses."""
+def start_thread(name: str, work: Callable[[], None]) -> threading.Thread | None:
+    """Start a daemon thread that instrumentations pass over. None if Python is exiting and refuses."""
 
     def run() -> None:
         # Instrumentations share this key with the SDK's own processors; it has no public name.
         context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True, context.Context()))
         work()
 
+    thread = threading.Thread(target=run, name=f"otel-torch-{name}", daemon=True)
     try:
-        threading.Thread(target=run, name=f"otel-torch-{name}", daemon=True).start()
+        thread.start()
     except RuntimeError:
-        return False
-    return True
+        return None
+    return thread
 
 
 def seconds_until(deadline: float) -> float:

@@ -189,8 +189,11 @@ def test_a_child_forked_before_cuda_was_used_gets_device_time(on_simulator):
 
 def test_fifty_exits_with_work_pending_neither_abort_nor_hang(jobs):
     script = """
-        import gc, os, random, sys, threading, time, otel_torch
+        import gc, os, random, sys, threading, time, warnings, otel_torch
         from tests.simcuda import controls
+
+        # The kernel may count a thread for a moment after it has been joined.
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded")
 
         def work():
             with otel_torch.span("work", device="cuda:0"):

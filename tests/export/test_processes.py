@@ -247,3 +247,18 @@ def test_where_no_thread_can_start_shutdown_still_saves_the_spans(jobs, http_ser
         env=http_server.env,
     )
     assert (counts(job.result, "files"), counts(job.result, "otlp")) == ({"delivered": 10}, {"spooled": 10})
+
+
+def test_shutdown_leaves_no_thread_of_ours(jobs, server, tmp_path):
+    script = """
+        import threading, otel_torch
+
+        for _ in range(30):
+            otel_torch.configure(print_summary=False)
+            with otel_torch.span("work"):
+                pass
+            assert otel_torch.shutdown(60)
+            left = [thread.name for thread in threading.enumerate() if thread.name.startswith("otel-torch")]
+            assert not left, left
+    """
+    assert jobs.run(script, env={**server.env, "OTEL_TORCH_DIRECTORY": tmp_path / "out"}).stderr == ""
