@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from otel_torch._export.delivery import Delivery
+from otel_torch._export.sink import seconds_until
 from otel_torch._faults import report_fault
 from otel_torch._names import Fallback
 from otel_torch._pacing import Pacer
@@ -59,7 +60,7 @@ class Pipeline:
     def stop(self, deadline: float) -> bool:
         """Like `drain`, but the device gets half the time. What it then holds goes on the host's clock."""
         stopped = self._ask((time.monotonic() + deadline) / 2, deadline, stop=True)
-        self._thread.join(max(0.0, deadline - time.monotonic()))
+        self._thread.join(seconds_until(deadline))
         return stopped
 
     def stats(self) -> dict[str, Any]:
@@ -81,7 +82,7 @@ class Pipeline:
         request = _Request(time.monotonic_ns(), device_deadline, stop, threading.Event(), [])
         self._requests.append(request)
         self._wake.set()
-        return request.done.wait(max(0.0, deadline - time.monotonic())) and all(request.outcome)
+        return request.done.wait(seconds_until(deadline)) and all(request.outcome)
 
     def _run(self) -> None:
         running = True
