@@ -189,11 +189,8 @@ def test_a_child_forked_before_cuda_was_used_gets_device_time(on_simulator):
 
 def test_fifty_exits_with_work_pending_neither_abort_nor_hang(jobs):
     script = """
-        import gc, os, random, sys, threading, time, warnings, otel_torch
+        import gc, os, random, sys, threading, time, otel_torch
         from tests.simcuda import controls
-
-        # The kernel may count a thread for a moment after it has been joined.
-        warnings.filterwarnings("ignore", "This process .* is multi-threaded")
 
         def work():
             with otel_torch.span("work", device="cuda:0"):
@@ -216,7 +213,11 @@ def test_fifty_exits_with_work_pending_neither_abort_nor_hang(jobs):
 
         # Once without CUDA, so that no child has anything left to import.
         otel_torch.configure(directory="traces", print_summary=False)
+        ours = [thread for thread in threading.enumerate() if thread.name.startswith("otel-torch")]
         otel_torch.shutdown()
+        # The kernel may count a thread for a moment after it has been joined, and fork() would warn of it.
+        while any(os.path.exists(f"/proc/self/task/{thread.native_id}") for thread in ours):
+            time.sleep(0.001)
         gc.freeze()
         for number in range(50):
             if os.fork() == 0:
