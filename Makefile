@@ -2,27 +2,27 @@
 PYTHON ?= python3
 UV := $(or $(shell command -v uv),.venv/bin/uv)
 PYTEST_FLAGS ?=
-PYTEST = -m pytest -n 2 --dist loadgroup $(PYTEST_FLAGS)
+BYTECODE = --compile-bytecode
+# Tests start hundreds of processes, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+# The tests of a file share their jobs, and many wait more than they compute.
+WORKERS = 3
+PYTEST = -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
 # What every supported set of versions must pass.
-CORE := not backend and not frameworks and not install and not gpu
-# Installing compiles these.
-DECLARED := $(shell find otel_torch -name '*.pxd')
-BUILD := pyproject.toml hatch_build.py $(DECLARED) $(DECLARED:.pxd=.py)
+CORE := not backend and not frameworks and not workloads and not install and not gpu
 PYTHON_oldest := 3.10
 PYTHON_newest := 3.13
 PYTHON_peers := 3.11
+PYTHON_workloads := 3.11
 
-.PHONY: demo test test-uncompiled backends test-backends test-frameworks test-install test-versions test-oldest test-newest test-gpu lint benchmarks lock
+.PHONY: demo test backends test-backends test-frameworks test-workloads test-install test-versions test-oldest test-newest test-gpu lint benchmarks lock
 
 demo: .venv/.package
 	.venv/bin/otel-torch demo
 
 test: .venv/.dev
 	.venv/bin/python $(PYTEST) -m "$(CORE)"
-
-test-uncompiled: .venv/.dev
-	.venv/bin/python $(PYTEST) --uncompiled -m "$(CORE)"
 
 backends: .venv/.dev
 	PATH="$(CURDIR)/.venv/bin:$$PATH" .venv/bin/python tests/backends/install
@@ -32,6 +32,13 @@ test-backends: backends
 
 test-frameworks: .venv/.dev
 	.venv/bin/python $(PYTEST) -m frameworks
+
+# In an environment of their own, since Transformers imports DeepSpeed wherever that is installed. It is
+# quicker to compile only the files that the tests import.
+test-workloads: BYTECODE =
+test-workloads: WORKERS = 2
+test-workloads: .venv-workloads/.installed
+	.venv-workloads/bin/python $(PYTEST) -m workloads tests/workloads
 
 test-install: .venv/.dev
 	.venv/bin/python $(PYTEST) -m install
@@ -60,22 +67,23 @@ lock: .venv/bin/python
 	$(COMPILE) requirements/oldest.in --extra test --python-version $(PYTHON_oldest) -o requirements/oldest.txt
 	$(COMPILE) requirements/newest.in --extra test --python-version $(PYTHON_newest) -o requirements/newest.txt
 	$(COMPILE) requirements/peers.in --python-version $(PYTHON_peers) -o requirements/peers.txt
+	$(COMPILE) requirements/workloads.in --extra test --constraints requirements/dev.txt --python-version $(PYTHON_workloads) -o requirements/workloads.txt
 
 .venv/bin/python:
 	$(PYTHON) -m venv .venv
 	command -v uv || .venv/bin/python -m pip install --quiet uv
 
-.venv/.package: $(BUILD) requirements/dev.txt | .venv/bin/python
+.venv/.package: pyproject.toml requirements/dev.txt | .venv/bin/python
 	$(UV) pip install --quiet --compile-bytecode --python .venv --constraints requirements/dev.txt -e .
 	touch $@
 
-.venv/.dev: $(BUILD) requirements/dev.txt | .venv/bin/python
+.venv/.dev: pyproject.toml requirements/dev.txt | .venv/bin/python
 	$(UV) pip install --quiet --compile-bytecode --python .venv -r requirements/dev.txt -e .
 	touch $@
 
-.venv-%/.installed: $(BUILD) requirements/%.txt | .venv/bin/python
+.venv-%/.installed: pyproject.toml requirements/%.txt | .venv/bin/python
 	$(UV) venv --quiet --allow-existing --python $(PYTHON_$*) .venv-$*
-	$(UV) pip install --quiet --compile-bytecode --python .venv-$* -r requirements/$*.txt -e .
+	$(UV) pip install --quiet $(BYTECODE) --python .venv-$* -r requirements/$*.txt -e .
 	touch $@
 
 .PRECIOUS: .venv-%/.installed

@@ -1,7 +1,8 @@
-# Somewhere to look at traces on one machine. docs/backends.md has the details.
+# Somewhere to look at traces on one machine. docs/guides/existing-stack.md has the details.
 #
 #   docker compose up                    Jaeger:  send to localhost:4318,  open http://localhost:16686
 #   docker compose --profile tempo up    Tempo too: send to localhost:14318, open http://localhost:3000
+#                                        and Prometheus: send metrics to localhost:4318, open http://localhost:9090
 #
 # Nothing here asks for a password, so every port is published on 127.0.0.1 only.
 
@@ -37,6 +38,19 @@ services:
       - 127.0.0.1:3200:3200 # query API
     restart: unless-stopped
 
+  prometheus:
+    profiles: [tempo, prometheus]
+    image: prom/prometheus:v3.5.0
+    command: [--config.file=/etc/prometheus/config.yaml, --storage.tsdb.path=/prometheus]
+    volumes:
+      - ./deploy/prometheus/config.yaml:/etc/prometheus/config.yaml:ro
+      - ./deploy/prometheus/alerts.yaml:/etc/prometheus/alerts.yaml:ro
+      - prometheus-data:/prometheus
+    ports:
+      - 127.0.0.1:9090:9090
+    depends_on: [jaeger]
+    restart: unless-stopped
+
   grafana:
     profiles: [tempo]
     image: grafana/grafana:13.0.1
@@ -57,10 +71,11 @@ services:
       - grafana-data:/var/lib/grafana
     ports:
       - 127.0.0.1:3000:3000
-    depends_on: [tempo]
+    depends_on: [tempo, prometheus]
     restart: unless-stopped
 
 volumes:
   jaeger-data:
   tempo-data:
+  prometheus-data:
   grafana-data:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 import otel_torch
-from otel_torch._values import HOOK_NAMES
+from otel_torch._config.parsers import HOOK_NAMES
 
 
 @contextlib.contextmanager

@@ -1,14 +1,16 @@
 """Time and memory of `otel-torch report` on files of growing size.
 
-    python benchmarks/report_speed.py [--quick] [--ranks N]
+    python benchmarks/report_speed.py [--quick] [--ranks N] [--millions N]
 
 The files come from a simulated DDP job with a slow loader on one rank, which each report must find.
+A million spans take 0.6 GB of disk.
 """
 
 import argparse
 import json
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -35,6 +37,17 @@ def write(folder, ranks, part, steps):
         write_lines(path, job.documents(rank, spans))
 
 
+def repeat(folder, originals, number):
+    """As later attempts, with other times and trace ids. That is far quicker than simulating them."""
+    for path in originals:
+        content = re.sub(rb'"traceId":"..', b'"traceId":"%02x' % number, path.read_bytes())
+        content = content.replace(b'Nano":"17900', b'Nano":"179%02d' % number)
+        content = content.replace(
+            b'attempt","value":{"stringValue":"', b'attempt","value":{"stringValue":"%d-' % number
+        )
+        (folder / f"{number}-{path.name}").write_bytes(content)
+
+
 def measure(label, spans, folder, *flags):
     command = [sys.executable, "-m", "otel_torch", "report", folder, "--json", *flags]
     began = time.monotonic()
@@ -54,6 +67,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--quick", action="store_true", help="10,000 spans instead of a million")
     parser.add_argument("--ranks", type=int, default=32)
+    parser.add_argument(
+        "--millions", type=int, default=1, choices=range(1, 100), metavar="N", help="go on to N million"
+    )
     arguments = parser.parse_args()
     total = 10_000 if arguments.quick else 1_000_000
     steps = -(-total // (SPANS_IN_A_SHARE * arguments.ranks * FILES_FOR_A_RANK))
@@ -71,7 +87,14 @@ def main():
                 measure("report", in_a_part * (part + 1), folder)
         spans = in_a_part * FILES_FOR_A_RANK
         measure("--steps, one quarter", spans, folder, "--steps", f"{steps}:{2 * steps}")
+        originals = list(folder.iterdir())
+        for number in range(1, arguments.millions):
+            repeat(folder, originals, number)
+        spans *= arguments.millions
         measure("--html", spans, folder, "--html", folder / "page.html")
+        measure("--parquet", spans, folder, "--parquet", folder / "spans.parquet")
+        measure("report on the Parquet", spans, folder / "spans.parquet")
+        print(f"the Parquet file: {(folder / 'spans.parquet').stat().st_size / 1e6:.1f} MB")
         print(f"the page: {(folder / 'page.html').stat().st_size / 1e6:.1f} MB")
 
 

@@ -26,22 +26,28 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from otel_torch import _names
+from otel_torch._clocks.wall import WallClock
 from otel_torch._cluster.identity import Identity
 from otel_torch._cluster.placement import PROCESS_GROUP, Placement
-from otel_torch._export.client import Client
-from otel_torch._export.endpoint import resolve_endpoint
-from otel_torch._export.ledger import DELIVERED
-from otel_torch._export.limits import Limits
-from otel_torch._export.protobuf_encoder import ProtobufEncoder
-from otel_torch._finished import Site, Stream
-from otel_torch._names import Kind, Phase
-from otel_torch._pacing import Pacer
-from otel_torch._pipeline.assembler import Assembler
-from otel_torch._pipeline.release import Releaser
-from otel_torch._settings import Settings
-from otel_torch._tracing.records import Trace
-from otel_torch._tracing.tracer import Tracer
+from otel_torch._common import names
+from otel_torch._common.names import Kind, Phase
+from otel_torch._common.pacing import Pacer
+from otel_torch._common.spans import SpanTemplate, Stream
+from otel_torch._config.settings import Settings
+from otel_torch._export.counters import DELIVERED
+from otel_torch._export.encoding.limits import Limits
+from otel_torch._export.encoding.protobuf_encoder import ProtobufEncoder
+from otel_torch._export.otlp.client import Client
+from otel_torch._export.otlp.endpoint import resolve_endpoint
+from otel_torch._pipeline.assembler import TraceAssembler
+from otel_torch._pipeline.batch_builder import BatchBuilder
+from otel_torch._pipeline.trace_buffer import DeviceTimes
+from otel_torch._recording.events import MARK, LoopEvent
+from otel_torch._recording.live_span import LiveSpan
+from otel_torch._recording.loop import this_thread
+from otel_torch._recording.otel_span import RANK
+from otel_torch._recording.tracer import Tracer
+from otel_torch._steps.reader import LogReader
 from tests.backends import programs
 from tests.support.collector import Collector
 from tests.support.jaeger import Jaeger
@@ -57,12 +63,11 @@ QUEUE_NS = 200_000
 TEMPO_TRACE_BYTES = 5_000_000
 SLOWEST_SPANS_PER_S = 200
 CLASSES = {
-    Phase.FORWARD: {_names.MODULE_CLASS: "Transformer"},
-    Phase.LOSS: {_names.MODULE_CLASS: "CrossEntropyLoss"},
-    Phase.OPTIMIZER: {_names.OPTIMIZER_CLASS: "AdamW"},
+    Phase.FORWARD: {names.MODULE_CLASS: "Transformer"},
+    Phase.LOSS: {names.MODULE_CLASS: "CrossEntropyLoss"},
+    Phase.OPTIMIZER: {names.OPTIMIZER_CLASS: "AdamW"},
 }
-SITES = {name: Site(name, Kind.PHASE, CLASSES.get(name, {})) for name in PHASE_MS}
-RANK_SITE = Site("rank", Kind.RANK)
+TEMPLATES = {name: SpanTemplate(name, Kind.PHASE, CLASSES.get(name, {})) for name in PHASE_MS}
 
 
 class Rank:
@@ -75,42 +80,42 @@ class Rank:
         identity.join(store, Placement(number, world_size, local_rank, node, PROCESS_GROUP))
         self._pacer = Pacer()
         self._tracer = Tracer(settings, identity)
-        self._releaser = Releaser(self._tracer, (), Counter(), self._pacer)
-        self._assembler = Assembler(self._tracer, self._releaser, self._pacer, shed=sys.exit)
+        reader = LogReader(self._tracer)
+        self._builder = BatchBuilder(self._tracer, reader.ids, WallClock(), (), Counter(), self._pacer)
+        self._assembler = TraceAssembler(reader, self._builder, self._pacer, drop=sys.exit)
+        self._steps = 0
         self._encoder = ProtobufEncoder(Limits())
-        self._stream = Stream(f"cuda:{local_rank}", 0)
-        group = {_names.COLLECTIVE_GROUP: "0", _names.COLLECTIVE_GROUP_SIZE: world_size}
-        self._all_reduce = Site("all_reduce", Kind.COLLECTIVE, {_names.COLLECTIVE_OP: "all_reduce", **group})
+        self._compute_stream, self._nccl_stream = (Stream(f"cuda:{local_rank}", number) for number in (0, 3))
+        group = {names.COLLECTIVE_GROUP: "0", names.COLLECTIVE_GROUP_SIZE: world_size}
+        self._all_reduce = SpanTemplate(
+            "all_reduce", Kind.COLLECTIVE, {names.COLLECTIVE_OP: "all_reduce", **group}
+        )
 
     def step(self, phases, buckets):
         """Record a step from its spans' starts and ends, and give its batch and its request."""
-        trace = Trace()
-        trace.kind = Kind.STEP
-        self._tracer.steps.assign_next(trace)
-        top = trace.top = self._begin(RANK_SITE, None, phases[Phase.DATA][0])
-        top.trace = trace
-        top.attributes = {_names.BATCH_SHAPE: (8, 4096)}
-        for name, (start, end) in phases.items():
-            phase = self._begin(SITES[name], top, start)
-            for index, (entered, left) in enumerate(buckets if name == Phase.BACKWARD else ()):
-                collective = self._begin(self._all_reduce, phase, entered)
-                sequence = trace.number * BUCKETS + index
-                collective.attributes = {_names.COLLECTIVE_SEQUENCE: sequence, _names.COLLECTIVE_BYTES: 2**25}
-                self._finish(collective, left)
-            self._finish(phase, end)
-        self._finish(top, phases[Phase.OPTIMIZER][1])
+        log = self._tracer.log
+        rank = self._span(RANK, None, phases[Phase.DATA][0], phases[Phase.OPTIMIZER][1])
+        rank.batches = ((("input_ids", (8, 4096), True),),)
+        log.append(LoopEvent(MARK, None, this_thread.loop, rank))
+        for name, times in phases.items():
+            log.append(phase := self._span(TEMPLATES[name], rank, *times))
+            for index, times in enumerate(buckets if name == Phase.BACKWARD else ()):
+                sequence = self._steps * BUCKETS + index
+                attributes = {names.COLLECTIVE_SEQUENCE: sequence, names.COLLECTIVE_BYTES: 2**25}
+                log.append(self._span(self._all_reduce, phase, *times, attributes))
+        self._steps += 1
         self._assembler.collect(flushing=True)
-        batch = self._releaser.batches.pop()
+        batch = self._builder.batches.pop()
         (request,) = self._encoder.documents([batch], sys.maxsize, self._pacer)
         return batch, request
 
-    def _begin(self, site, parent, start):
-        return self._tracer.begin(site, parent, (start, None))
-
-    def _finish(self, record, end):
-        record.stream = self._stream
-        record.host_start, record.host_end = record.start - QUEUE_NS, end - QUEUE_NS
-        self._tracer.finish(record, (end, None))
+    def _span(self, template, parent, start, end, attributes=None):
+        span = LiveSpan(template, start)
+        span.parent, span.end_ns = parent, end
+        on_host = start - QUEUE_NS, end - QUEUE_NS
+        stream = self._nccl_stream if template is self._all_reduce else self._compute_stream
+        span.device_times = DeviceTimes(start, end, None, None, attributes, stream, *on_host)
+        return span
 
 
 def invent_step(starts, straggler, dice):
@@ -151,7 +156,8 @@ def send_job(endpoint, world_size, steps, straggler):
 
     settings, store = Settings(endpoint=endpoint, service_name="simulated", run_id="scale"), HashStore()
     ranks = [Rank(number, world_size, settings, store) for number in range(world_size)]
-    sent, dice, starts = Sent(), random.Random(0), [time.monotonic_ns()] * world_size
+    # The job lies in the past, as every finished span does.
+    sent, dice, starts = Sent(), random.Random(0), [time.monotonic_ns() - 2000 * MS * steps] * world_size
     with contextlib.closing(Client(resolve_endpoint(settings))) as client:
         for _ in range(steps):
             times, requests = invent_step(starts, straggler, dice), []
@@ -159,7 +165,7 @@ def send_job(endpoint, world_size, steps, straggler):
             for rank, own in zip(ranks, times, strict=True):
                 batch, request = rank.step(*own)
                 outcome = client.deliver(request.content, request.spans, wait=lambda _: False)
-                require(outcome and outcome.places[DELIVERED] == request.spans, "the agent refused spans")
+                require(outcome and outcome.counts[DELIVERED] == request.spans, "the agent refused spans")
                 trace_id = f"{batch.trace_id:032x}"
                 sent.span_ids[trace_id].update(f"{span.span_id:016x}" for span in batch.spans)
                 sent.trace_bytes[trace_id] += len(request.content)

@@ -111,7 +111,8 @@ def measure(scenario, arguments):
         flush=True,
     )
     counted = counts["delivered"] + counts["spooled"] == recorded
-    arrived = scenario == "files" or server.total == counts["delivered"]
+    # The `process` span leaves at exit, after the counts were taken.
+    arrived = scenario == "files" or server.total == counts["delivered"] + (scenario in ("http", "grpc"))
     grew = result["late_mb"] - result["early_mb"] > GROWTH_ALLOWED_MB
     leaked = result["objects_gained"] > OBJECTS_ALLOWED
     return counted and arrived and (arguments.quick or not (grew or leaked))

@@ -8,16 +8,18 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from otel_torch import _hooks, _runtime
-from otel_torch._analysis.summary import Summary
-from otel_torch._compiling import never_compile
-from otel_torch._faults import report_fault
-from otel_torch._settings import hook_settings_from, sdk_disabled, settings_from
+from otel_torch._common.compiling import never_compile
+from otel_torch._common.faults import report_fault
+from otel_torch._config.settings import hook_settings_from, sdk_disabled, settings_from
+from otel_torch._pipeline.summary import Summary
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import SpanExporter
     from torch import nn
+
+    from otel_torch._report.loaded import LoadedRun
 
 # Long enough for the pipeline to take in what has finished, and too short to be a wait for the device.
 _SUMMARY_TIMEOUT_S = 1.0
@@ -39,9 +41,11 @@ def configure(
     sample_every: int | None = None,
     ranks_per_trace: int | None = None,
     clock: str | None = None,
-    stall_timeout: float | None = None,
+    stall_timeout: float | str | None = None,
+    stack_hz: float | None = None,
     print_summary: bool | None = None,
     log_level: int | str | None = None,
+    metrics_endpoint: str | None = None,
 ) -> None:
     """Start tracing, without hooks in torch. A setting left out comes from its variable, or its default.
 
@@ -124,6 +128,19 @@ def describe(model: nn.Module) -> None:
         record(model)
     except Exception:
         report_fault("describing a model")
+
+
+def load(
+    source: str | os.PathLike[str], *, run: str | None = None, steps: int | range | slice | str | None = None
+) -> LoadedRun:
+    """Read a run from whatever `otel-torch report` reads: a directory, a file, or Jaeger's or Tempo's URL.
+
+    `.spans` and `.steps` of the result are Arrow tables, and `.report` is the report's JSON as a dict.
+    """
+    # Imported here, so that a training process never pays for the report's libraries.
+    from otel_torch._report.loaded import load_run
+
+    return load_run(source, run, steps)
 
 
 def _bounded(timeout: float) -> float:

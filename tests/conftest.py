@@ -26,12 +26,13 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
-    parser.addoption("--uncompiled", action="store_true", help="run the Python sources of compiled modules")
 
 
-def pytest_configure(config):
-    if config.getoption("--uncompiled"):
-        os.environ["OTEL_TORCH_COMPILED"] = "false"
+def pytest_ignore_collect(collection_path, config):
+    """A machine with a GPU need not have the packages that the other tests import."""
+    if config.option.markexpr == "gpu" and collection_path.name.startswith("test_"):
+        return collection_path.parent.name != "gpu" or None
+    return None
 
 
 @pytest.hookimpl(wrapper=True)
@@ -112,3 +113,21 @@ def environment_restored():
     """A command that is run in this process turns its flags into variables."""
     with mock.patch.dict(os.environ):
         yield
+
+
+@pytest.fixture
+def train():
+    """Runs `steps` steps of one small model, and calls `inside` before each backward."""
+    import torch
+
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def train(steps, inside=lambda: None):
+        for batch in torch.utils.data.DataLoader(torch.ones(steps, 4)):
+            loss = model(batch).sum()
+            inside()
+            loss.backward()
+            optimizer.step()
+
+    return train

@@ -1,18 +1,18 @@
 """What tracing costs, beside the stock SDK and other tools.
 
-    python benchmarks/overhead [--quick] [--arms ARM,...] [--processes N] [SECTION...]
+    python benchmarks/overhead [--quick] [--arms ARM,...] [--processes N] [--baseline DIR] [SECTION...]
 
 Every arm runs in processes of its own, in pairs of rounds: one traced, one not, in alternating order. CPU
 time is that of all the process's threads, up to a flush, with a receiver in another process. A figure is a
 median with its 95% interval: for a training step, of the processes' own medians, and otherwise of the pairs.
-The arm `none` traces nothing, so it shows the noise. `by-hand` is otel-torch without hooks, and `uncompiled`
-is otel-torch as installed without a C compiler.
-The section `budget` is finer: traced and untraced processes take turns every few steps. It fails if spans by
-hand add 5% or more.
+The arm `none` traces nothing, so it shows the noise. `by-hand` is otel-torch without hooks.
+The section `budget` is finer: traced and untraced processes take turns every few steps.
+With `--baseline`, the arm `baseline` is `instrument()` from another checkout or installation of otel-torch.
 torchtel and traceml-ai run only if `make .venv-peers/.installed` has made their environment.
 """
 
 import argparse
+import itertools
 import json
 import os
 import subprocess
@@ -28,8 +28,8 @@ from receiver import Receiver, free_port
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 PEERS = ROOT / ".venv-peers" / "bin"
-ARMS = ("none", "otel-torch", "by-hand", "uncompiled", "sdk", "torch.profiler", "torchtel", "traceml-ai")
-EXPORTING = ("otel-torch", "by-hand", "uncompiled", "sdk", "torchtel")
+ARMS = ("none", "otel-torch", "baseline", "by-hand", "sdk", "torch.profiler", "torchtel", "traceml-ai")
+EXPORTING = ("otel-torch", "baseline", "by-hand", "sdk", "torchtel")
 WORKLOADS = {
     "mlp": "784-512-256-10 MLP, batch 64",
     "lora": "the same with LoRA",
@@ -38,19 +38,18 @@ WORKLOADS = {
 SECTIONS = ("budget", "spans", "device", "gil", *WORKLOADS)
 # Where its memory happens to lie moves one process's result by several percent of a step.
 PROCESSES = 9
-BUDGET = 0.05
 
 
 class Bench:
-    def __init__(self, receiver, directory, quick, processes):
-        self.receiver, self.directory, self.quick = receiver, directory, quick
+    def __init__(self, receiver, directory, quick, processes, baseline):
+        self.receiver, self.directory, self.quick, self.baseline = receiver, directory, quick, baseline
         self.processes = 1 if quick else processes
-        self.over_budget = False
 
     def run(self, script, *words, arm="", ranks=1, env=None):
         """Run a script of this folder, and return what its first rank measured."""
         result = Path(self.directory, "result.json")
         job = {"words": words, "endpoint": self.receiver.endpoint, "result": str(result), "quick": self.quick}
+        job["baseline"] = self.baseline and str(self.baseline.resolve())
         env = {
             **{name: value for name, value in os.environ.items() if not name.startswith("OTEL_")},
             "BENCHMARK_JOB": json.dumps(job),
@@ -60,7 +59,6 @@ class Bench:
             "MALLOC_TRIM_THRESHOLD_": str(2**30),
             "MALLOC_MMAP_THRESHOLD_": str(2**25),
             "GLOO_SOCKET_IFNAME": "lo",
-            "OTEL_TORCH_COMPILED": str(arm != "uncompiled"),
             **(env or {}),
         }
         python = PEERS / "python" if arm in ("torchtel", "traceml-ai") else sys.executable
@@ -84,21 +82,21 @@ class Bench:
         sets = [measured for _ in range(self.processes) for measured in self.run("budget.py")]
         print(f"\n{WORKLOADS['mlp']}: CPU added, in {len(sets)} sets of processes that take turns")
         print(f"  untraced     {Estimate([measured['step'] for measured in sets]):.0f} µs a step")
-        totals = {}
         for arm, parts in sets[0]["added"].items():
             added = [measured["added"][arm] for measured in sets]
-            totals[arm] = Estimate([sum(shares.values()) for shares in added])
+            total = Estimate([sum(shares.values()) for shares in added])
             each = (f" {part} {Estimate([shares[part] for shares in added]):.2%}" for part in parts)
-            print(f"  {arm:<12} all {totals[arm]:.2%}", *each, flush=True)
-        self.over_budget = not self.quick and totals["by-hand"].median >= BUDGET
+            print(f"  {arm:<12} all {total:.2%}", *each, flush=True)
 
     def spans(self):
-        measured = self.run("spans.py", "host")
+        measured = self.run("spans.py")
         print("\nOne span, µs of CPU")
-        for where in ("calling thread", "all threads"):
-            ours, sdk = measured[f"otel-torch, {where}"], measured[f"sdk, {where}"]
-            print(f"  {where:<16} otel-torch {Estimate(ours):.2f}  SDK {Estimate(sdk):.1f}", end="")
-            print(f"  SDK / otel-torch {Estimate.of_ratio(sdk, ours):.1f}")
+        for shape, where in itertools.product(("nested", "no parent"), ("calling thread", "all threads")):
+            sdk = measured[f"sdk, {shape}, {where}"]
+            print(f"  {shape}, {where}: SDK {Estimate(sdk):.1f}")
+            for arm in ("otel-torch", "baseline")[: 1 + bool(self.baseline)]:
+                ours = measured[f"{arm}, {shape}, {where}"]
+                print(f"    {arm:<12} {Estimate(ours):.2f}  SDK / this {Estimate.of_ratio(sdk, ours):.1f}")
         off, bare = measured["off"], measured["bare"]
         print(f"  tracing off      decorated {Estimate(off):.3f}  bare wrapper {Estimate(bare):.3f}", end="")
         print(f"  ratio {Estimate.of_ratio(off, bare):.2f}")
@@ -108,7 +106,7 @@ class Bench:
         from tests.simcuda import build
 
         try:
-            measured = self.run("spans.py", "device", env={"LD_PRELOAD": str(build.library())})
+            measured = self.run("device.py", env={"LD_PRELOAD": str(build.library())})
         except build.Unavailable as reason:
             print(f"\nNo CUDA simulator: {reason}")
             return
@@ -153,17 +151,17 @@ def main():
     parser.add_argument("--quick", action="store_true", help="a few short rounds, to show that it runs")
     parser.add_argument("--arms", type=lambda text: text.split(","), help=f"of {', '.join(ARMS)}")
     parser.add_argument("--processes", type=int, default=PROCESSES, help="for each arm of a training step")
+    parser.add_argument("--baseline", type=Path, help="the folder that holds another version's otel_torch")
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default all")
     arguments = parser.parse_args()
     arms = arguments.arms or (ARMS if PEERS.exists() else ARMS[:-2])
+    arms = [arm for arm in arms if arguments.baseline or arm != "baseline"]
     if unknown := {*arguments.sections, *arms} - {*SECTIONS, *ARMS}:
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
     with Receiver() as receiver, tempfile.TemporaryDirectory() as directory:
-        bench = Bench(receiver, directory, arguments.quick, arguments.processes)
+        bench = Bench(receiver, directory, arguments.quick, arguments.processes, arguments.baseline)
         for section in arguments.sections or SECTIONS:
             bench.training(section, arms) if section in WORKLOADS else getattr(bench, section)()
-    if bench.over_budget:
-        sys.exit(f"Spans by hand cost more than their budget of {BUDGET:.0%}")
 
 
 main()

@@ -1,6 +1,7 @@
 """The tools under comparison, each with its default settings. Each runs a round of steps, traced or not."""
 
 import contextlib
+import sys
 
 import job
 
@@ -22,11 +23,17 @@ def sdk_provider():
     return provider
 
 
+def use_baseline():
+    """Call it before otel_torch is imported."""
+    sys.path.insert(0, job.BASELINE)
+    import otel_torch
+
+    assert otel_torch.__file__.startswith(job.BASELINE), otel_torch.__file__
+
+
 def start_otel_torch():
     import otel_torch
-    from otel_torch._native import why_unused
 
-    assert not why_unused or "uncompiled" in job.WORDS, f"otel-torch is not compiled, since {why_unused}"
     otel_torch.configure(endpoint=job.ENDPOINT, print_summary=False)
     return otel_torch
 
@@ -70,6 +77,12 @@ class OtelTorch(Untraced):
     def run(self, steps):
         plain(self.work, steps)
         flush_otel_torch(self.otel_torch)
+
+
+class Baseline(OtelTorch):
+    def __init__(self, work):
+        use_baseline()
+        super().__init__(work)
 
 
 def by_hand(work, batches, numbers, step_span, span):
@@ -170,8 +183,8 @@ class TraceMl(Untraced):
 ARMS = {
     "none": Untraced,
     "otel-torch": OtelTorch,
+    "baseline": Baseline,
     "by-hand": OtelTorchByHand,
-    "uncompiled": OtelTorch,
     "sdk": Sdk,
     "torch.profiler": Profiler,
     "torchtel": Torchtel,

@@ -1,6 +1,7 @@
-"""What otel-torch adds to a step of the MLP, finely enough to hold it against a budget."""
+"""What otel-torch adds to a step of the MLP, measured finely, between processes that take turns."""
 
 import contextlib
+import gc
 import itertools
 import random
 import time
@@ -28,6 +29,11 @@ class Untraced:
             loss.backward()
             work.optimizer.step()
             work.optimizer.zero_grad()
+
+    def warm_up(self):
+        self.run(WARM_UP)
+        # Importing torch leaves a full collection nearly due, and that would outweigh all the turns' tracing.
+        gc.collect()
 
 
 class Traced(Untraced):
@@ -60,7 +66,15 @@ class Instrumented(Traced):
         self.otel_torch.instrument()
 
 
+class Baseline(Instrumented):
+    def __init__(self):
+        arms.use_baseline()
+        super().__init__()
+
+
 SIDES = {"untraced": Untraced, "none": Untraced, "by-hand": ByHand, "otel-torch": Instrumented}
+if job.BASELINE:
+    SIDES["baseline"] = Baseline
 
 
 def measure_one_set():
@@ -69,7 +83,7 @@ def measure_one_set():
         order = random.sample(list(SIDES), len(SIDES))
         twins = {name: stack.enter_context(Twin(SIDES[name])) for name in order}
         for twin in twins.values():
-            twin.call("run", WARM_UP)
+            twin.call("warm_up")
         seconds = take_turns(twins, TURNS)
         untraced, added = seconds.pop("untraced"), {}
         for name in sorted(seconds):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 _job = json.loads(os.environ["BENCHMARK_JOB"])
 WORDS, ENDPOINT, QUICK = _job["words"], _job["endpoint"], _job["quick"]
+BASELINE = _job["baseline"]
 
 
 def answer(measured):

@@ -1,6 +1,12 @@
 # One on each training node. It takes spans from the node's ranks, writes them to disk before it
 # acknowledges them, and forwards them to GATEWAY_ENDPOINT:
 #   GATEWAY_ENDPOINT=http://gateway:4318 otelcol-contrib --config deploy/collector/agent.yaml
+# A small cluster can point it straight at the backend.
+#
+# LISTEN_HOST is 127.0.0.1 by default, and HTTP_PORT, GRPC_PORT and METRICS_PORT are 4318, 4317 and 8888.
+# Alert on otelcol_exporter_queue_size from the last. DATA_DIR holds the queue, and should be a local disk.
+# Set `fsync` under `file_storage` for the queue to outlive a loss of power too.
+# Its 2 million spans take about 1 GB, and last eight ranks 7 hours at a step a second.
 
 receivers:
   otlp:

@@ -2,6 +2,11 @@
 # at BACKEND_ENDPOINT is slow or away. Replicas share nothing, so any load balancer serves:
 #   LISTEN_HOST=0.0.0.0 BACKEND_ENDPOINT=http://tempo:4318 otelcol-contrib --config deploy/collector/gateway.yaml
 # It has no authentication: keep it on the cluster's own network.
+#
+# LISTEN_HOST is 127.0.0.1 by default, and HTTP_PORT, GRPC_PORT and METRICS_PORT are 4318, 4317 and 8888.
+# Alert on otelcol_exporter_queue_size from the last. DATA_DIR holds the queue, and should be a local disk.
+# Set `fsync` under `file_storage` for the queue to outlive a loss of power too.
+# Its 50 million spans take about 22 GB, and last 1,024 ranks 80 minutes at a step a second.
 
 receivers:
   otlp:

@@ -7,3 +7,8 @@ datasources:
     access: proxy
     url: http://tempo:3200
     isDefault: true
+  - name: Prometheus
+    uid: prometheus
+    type: prometheus
+    access: proxy
+    url: http://prometheus:9090

@@ -13,6 +13,11 @@ receivers:
 exporters:
   jaeger_storage_exporter:
     trace_storage: traces
+  # Jaeger stores no metrics. It passes them on to a Prometheus that scrapes this port.
+  prometheus:
+    endpoint: ${env:LISTEN_HOST:-127.0.0.1}:8889
+    # With each point's own time, a rank that has stopped sending does not look alive.
+    send_timestamps: true
 
 extensions:
   jaeger_storage:
@@ -44,6 +49,9 @@ service:
     traces:
       receivers: [otlp]
       exporters: [jaeger_storage_exporter]
+    metrics:
+      receivers: [otlp]
+      exporters: [prometheus]
   telemetry:
     metrics:
       level: none

@@ -9,23 +9,28 @@ import logging
 import os
 import platform
 import re
+from collections.abc import Collection
 from importlib.metadata import version
 
-from otel_torch import _hooks, _native, _values
+from otel_torch import _hooks
+from otel_torch._cli.doctor_gpu import check_gpu, cuda_variables
 from otel_torch._cli.flags import add_setting_flags, flag_variables
 from otel_torch._cli.output import show
 from otel_torch._cluster.placement import find_placement
-from otel_torch._export.probe import probe_destinations
-from otel_torch._faults import logger
-from otel_torch._settings import (
+from otel_torch._common.faults import logger
+from otel_torch._common.version import __version__
+from otel_torch._config import parsers
+from otel_torch._config.settings import (
     HOOK_OPTIONS,
     OPTIONS,
+    RETIRED_VARIABLES,
+    WEBHOOK_VARIABLE,
     Settings,
     hook_settings_from,
     sdk_disabled,
     settings_from,
 )
-from otel_torch._version import __version__
+from otel_torch._export.probe import probe_destinations
 
 _OPTIONS = [option for option in (*OPTIONS, *HOOK_OPTIONS) if option.help]
 # Any other standard variable may hold a credential, so only its name is shown.
@@ -46,6 +51,11 @@ class _Problems(logging.Handler):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--gpu",
+        action="store_true",
+        help="check device time on this machine's GPU instead, in under a minute",
+    )
     add_setting_flags(parser)
 
 
@@ -55,16 +65,12 @@ def run(arguments: argparse.Namespace) -> int:
     problems = _Problems()
     logger.addHandler(problems)
     try:
-        settings = settings_from({})
-        _show("Versions", _versions())
-        _show("Settings", _settings_in_force(settings, flags))
-        _show("Standard variables", _standard_variables())
-        _show("This process", {"rank": _rank(), "clock": _clock(settings), "hooks": _hook_state()})
-        _warn_of_misspelt_variables()
-        if sdk_disabled():
-            logger.warning("OTEL_SDK_DISABLED=true turns tracing off; unset it")
+        _show("Versions", _versions().items())
+        if arguments.gpu:
+            _show("CUDA variables", cuda_variables().items())
+            _show("Device time", check_gpu())
         else:
-            _show("Destinations", dict(probe_destinations(settings)))
+            _check_settings(flags)
     finally:
         logger.removeHandler(problems)
     show("Problems" if problems.found else "No problems found.")
@@ -73,16 +79,27 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if problems.found else 0
 
 
-def _show(title: str, rows: dict[str, str]) -> None:
+def _check_settings(flags: dict[str, str]) -> None:
+    settings = settings_from({})
+    _show("Settings", _settings_in_force(settings, flags).items())
+    _show("Standard variables", _standard_variables().items())
+    _show("This process", {"rank": _rank(), "clock": _clock(settings), "hooks": _hook_state()}.items())
+    _warn_of_misspelt_variables()
+    if sdk_disabled():
+        logger.warning("OTEL_SDK_DISABLED=true turns tracing off; unset it")
+    else:
+        _show("Destinations", dict(probe_destinations(settings)).items())
+
+
+def _show(title: str, rows: Collection[tuple[str, str]]) -> None:
     if rows:
-        width = max(map(len, rows))
-        show("\n".join([title, *(f"  {name:{width}}  {value}" for name, value in rows.items()), ""]))
+        width = max(len(name) for name, _ in rows)
+        show("\n".join([title, *(f"  {name:{width}}  {value}" for name, value in rows), ""]))
 
 
 def _versions() -> dict[str, str]:
     others = {name: version(name) for name in ("torch", "opentelemetry-sdk")}
-    build = f"not compiled, since {_native.why_unused}" if _native.why_unused else "compiled"
-    return {"otel-torch": f"{__version__}, {build}", "Python": platform.python_version(), **others}
+    return {"otel-torch": __version__, "Python": platform.python_version(), **others}
 
 
 def _settings_in_force(settings: Settings, flags: dict[str, str]) -> dict[str, str]:
@@ -95,8 +112,8 @@ def _settings_in_force(settings: Settings, flags: dict[str, str]) -> dict[str, s
             rows[option.name] = "not set" if value in (None, (), frozenset()) else str(value)
             continue
         shown = f"{len(value)}, not shown" if option.secret else os.environ[option.variable]
-        if option.name == "endpoint":
-            shown = _values.without_credentials(shown)
+        if option.parse is parsers.endpoint:
+            shown = parsers.without_credentials(shown)
         rows[option.name] = f"{shown}  (from {'its flag' if option.variable in flags else option.variable})"
     return rows
 
@@ -105,12 +122,12 @@ def _standard_variables() -> dict[str, str]:
     rows = {}
     for name, value in sorted(os.environ.items()):
         if value and name.startswith("OTEL_") and not name.startswith("OTEL_TORCH_"):
-            rows[name] = _values.without_credentials(value) if _HARMLESS.search(name) else "set, not shown"
+            rows[name] = parsers.without_credentials(value) if _HARMLESS.search(name) else "set, not shown"
     return rows
 
 
 def _warn_of_misspelt_variables() -> None:
-    known = [*[option.variable for option in _OPTIONS], _native.VARIABLE]
+    known = [*[option.variable for option in _OPTIONS], WEBHOOK_VARIABLE, *RETIRED_VARIABLES]
     for name in sorted(os.environ):
         if name.startswith("OTEL_TORCH_") and name not in known:
             (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)

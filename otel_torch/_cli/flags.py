@@ -5,19 +5,19 @@ from __future__ import annotations
 import argparse
 from collections.abc import Callable
 
-from otel_torch import _values
-from otel_torch._settings import HOOK_OPTIONS, OPTIONS, Option
+from otel_torch._config import parsers
+from otel_torch._config.settings import HOOK_OPTIONS, OPTIONS, Option
 
 _FLAGGED = {option.name: option for option in (*OPTIONS, *HOOK_OPTIONS) if option.help}
 _REPEATABLE = ("headers", "spans", "skip")
 
 
-def add_setting_flags(parser: argparse.ArgumentParser, *names: str) -> None:
+def add_setting_flags(parser: argparse._ActionsContainer, *names: str) -> None:
     """Add the flags of the named settings, or of all."""
     for name in names or _FLAGGED:
         option = _FLAGGED[name]
         flags = ["--span", "--spans"] if name == "spans" else [f"--{name.replace('_', '-')}"]
-        if option.parse is _values.switch:
+        if option.parse is parsers.switch:
             parser.add_argument(*flags, dest=name, action=argparse.BooleanOptionalAction, help=option.help)
         else:
             action = "append" if name in _REPEATABLE else "store"

@@ -8,6 +8,9 @@ def show(text: str) -> None:
     try:
         encoding = sys.stdout.encoding or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would complain again when it exits.
+    except OSError as error:
+        # Python would try the write again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        # A broken pipe only means that the reader, such as `head`, has had enough.
+        if not isinstance(error, BrokenPipeError):
+            sys.exit(f"otel-torch: cannot write the output: {error.strerror}; send it to another place")

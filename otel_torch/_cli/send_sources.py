@@ -10,16 +10,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from google.protobuf.json_format import ParseDict, ParseError
+from google.protobuf.message import DecodeError
 from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
-from otel_torch._analysis.files import OnProblem, SourceError, numbered_documents
-from otel_torch._analysis.formats import SHAPE_ERRORS, shape_problem
+from otel_torch._export.encoding.non_finite import replace_non_finite
 from otel_torch._export.spool_format import OWNED, RELEASED, DamagedSpool, mark_sent, read_records
+from otel_torch._report.readers.errors import OnProblem, SourceError
+from otel_torch._report.readers.files import numbered_documents
+from otel_torch._report.readers.formats import SHAPE_ERRORS, shape_problem
 
 _ID_SIZES = {"traceId": 16, "spanId": 8, "parentSpanId": 8}
 
 
-class Saved(NamedTuple):
+class SavedRequest(NamedTuple):
     request: bytes
     spans: int
     mark_sent: Callable[[], None] = lambda: None
@@ -29,7 +32,7 @@ def is_spool(path: Path) -> bool:
     return path.suffix in (OWNED, RELEASED)
 
 
-def from_trace_file(path: Path, size: int, on_problem: OnProblem) -> Iterator[Saved]:
+def from_trace_file(path: Path, size: int, on_problem: OnProblem) -> Iterator[SavedRequest]:
     """Lines are joined into requests of about `size` bytes, since a slow job writes many short ones."""
     request, spans = b"", 0
     for line, document in numbered_documents(path, on_problem):
@@ -42,22 +45,22 @@ def from_trace_file(path: Path, size: int, on_problem: OnProblem) -> Iterator[Sa
         except SHAPE_ERRORS as error:
             on_problem(SourceError(path, shape_problem(error), line))
         else:
+            replace_non_finite(data)
             request += data.SerializeToString()
             spans += sum(len(scope.spans) for part in data.resource_spans for scope in part.scope_spans)
         if spans and len(request) >= size:
-            yield Saved(request, spans)
+            yield SavedRequest(request, spans)
             request, spans = b"", 0
     if spans:
-        yield Saved(request, spans)
+        yield SavedRequest(request, spans)
 
 
-def from_spool_file(path: Path, on_problem: OnProblem) -> Iterator[Saved]:
+def from_spool_file(path: Path, on_problem: OnProblem) -> Iterator[SavedRequest]:
     try:
         for record in read_records(path):
             if record.request is not None:
-                yield Saved(
-                    record.request, record.spans, functools.partial(_try_to_mark, path, record.offset)
-                )
+                mark = functools.partial(_try_to_mark, path, record.offset)
+                yield SavedRequest(_without_non_finite(record.request, record.offset), record.spans, mark)
         # A file that is still owned may yet be appended to.
         if path.suffix == RELEASED and all(record.request is None for record in read_records(path)):
             with contextlib.suppress(OSError):
@@ -66,6 +69,15 @@ def from_spool_file(path: Path, on_problem: OnProblem) -> Iterator[Saved]:
         pass  # a running job has taken it
     except (OSError, DamagedSpool) as error:
         on_problem(SourceError(path, getattr(error, "strerror", None) or str(error)))
+
+
+def _without_non_finite(request: bytes, offset: int) -> bytes:
+    try:
+        data = TracesData.FromString(request)
+    except DecodeError:
+        raise DamagedSpool(f"damaged at byte {offset}") from None
+    replace_non_finite(data)
+    return data.SerializeToString()
 
 
 def _try_to_mark(path: Path, offset: int) -> None:

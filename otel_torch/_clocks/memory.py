@@ -7,12 +7,12 @@ merged into what torch's own functions return, until the user resets them too. A
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any
 
-from otel_torch._compiling import never_compile
-from otel_torch._faults import report_fault
+from otel_torch._common.compiling import never_compile
+from otel_torch._common.faults import report_fault
+from otel_torch._common.interrupts import WeakKeyDict, reraise_interrupt
 
 Stats = dict[Any, Any]
 
@@ -23,7 +23,7 @@ _RESETTERS = ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats")
 _lock = threading.RLock()
 _originals: dict[str, Callable[[int], Any]] = {}
 _wiped: dict[int, Stats] = {}
-_watches: weakref.WeakSet[PeakWatch] = weakref.WeakSet()
+_watches: WeakKeyDict[PeakWatch, None] = WeakKeyDict()
 
 
 class PeakWatch:
@@ -36,7 +36,7 @@ class PeakWatch:
         try:
             with _lock:
                 _read(self.device)
-                _watches.discard(self)
+                _watches.pop(self, None)
         except Exception:
             report_fault("reading peak memory")
         return self.peak
@@ -52,13 +52,14 @@ def watch_peak(device: int) -> PeakWatch | None:
             try:
                 stats = _read(device)
             except RuntimeError:
+                reraise_interrupt()
                 return None
             allocated = stats["allocated_bytes"]["all"]
             if allocated["peak"] > allocated["current"]:
                 _originals[_RESETTERS[0]](device)
                 _wiped[device] = _merge_peaks(stats, _wiped.get(device, {}))
             watch = PeakWatch(device, allocated["current"])
-            _watches.add(watch)
+            _watches[watch] = None
             return watch
     except Exception:
         report_fault("reading peak memory")

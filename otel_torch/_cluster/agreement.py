@@ -1,4 +1,4 @@
-"""How ranks come to share an attempt id: a few calls each on the job's store, none waiting for a peer."""
+"""How ranks agree on an attempt id. Each makes a few calls on the job's store, and none waits for a peer."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ _ROUNDS = 4
 
 
 def new_attempt_id() -> str:
-    """Sorts by time, since it names the folder of a run that has no other name."""
+    """An id that sorts by time, because it names the folder of a run that has no other name."""
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(6).hex()}"
 
 
 def claim_attempt(store: Any, scope: str, rank: int, token: str, proposal: str) -> str:
-    """Take this rank's seat in the current attempt, and return the attempt's id.
+    """Write this process's token under the current attempt and its rank, and return the attempt's id.
 
-    torchrun's store outlives a restart, and restart counts differ between nodes. So the sign that an
-    attempt is over is another process's token in our seat.
+    torchrun's store outlives a restart, and restart counts differ between nodes. So we know that an attempt
+    is over only by finding another process's token under our rank.
     """
     key = f"otel_torch/{scope}/attempt"
     attempt = first_value(store, key, proposal)
@@ -31,5 +31,5 @@ def claim_attempt(store: Any, scope: str, rank: int, token: str, proposal: str) 
 
 
 def first_value(store: Any, key: str, proposal: str) -> str:
-    """What the first rank to get here proposed."""
+    """Set the key unless another rank has set it, and return its value."""
     return str(store.compare_set(key, "", proposal).decode())

@@ -4,7 +4,7 @@ Only the application's own threads call `notice`, `confirm` and `join`, which us
 pipeline thread could be held up there behind a blocking call of the application's. Any thread reads `source`.
 
 An RPC job takes in more processes than a process group beside it, so it gives the rank, the run and the
-attempt. The group then only says who shares step traces: RPC workers do not step in time with each other.
+attempt. The group then only says who shares step traces, because RPC workers do not step together.
 """
 
 from __future__ import annotations
@@ -12,12 +12,15 @@ from __future__ import annotations
 import dataclasses
 import multiprocessing
 import os
+import sys
 import threading
 import uuid
+from collections.abc import Callable
 from typing import Any
 
-from otel_torch import _names
+from otel_torch._cluster import elastic
 from otel_torch._cluster.agreement import claim_attempt, first_value, new_attempt_id
+from otel_torch._cluster.launchers import KUBERNETES
 from otel_torch._cluster.placement import (
     PROCESS_GROUP,
     RPC,
@@ -28,9 +31,11 @@ from otel_torch._cluster.placement import (
     has_rpc_agent,
 )
 from otel_torch._cluster.resource import describe_process
-from otel_torch._faults import warn_once
-from otel_torch._finished import Source
-from otel_torch._settings import Settings
+from otel_torch._common import names
+from otel_torch._common.faults import warn_once
+from otel_torch._common.interrupts import reraise_interrupt
+from otel_torch._common.spans import ProcessResource
+from otel_torch._config.settings import Settings
 
 _HANDED_DOWN = "otel_torch.identity"
 _inherited_group = 0
@@ -38,13 +43,13 @@ _inherited_agent = False
 
 
 def disown_group() -> None:
-    """Call in a forked child."""
+    """Call in a forked child, so that it never uses its parent's process group or RPC agent."""
     global _inherited_group, _inherited_agent
     _inherited_group, _inherited_agent = id(default_group()), has_rpc_agent()
 
 
 def is_starting_child() -> bool:
-    """Whether this is a spawned child that is still importing, and has yet to hear from its parent."""
+    """Whether this is a spawned child that is still importing, and has not got its parent's data yet."""
     return bool(getattr(multiprocessing.current_process(), "_inheriting", False))
 
 
@@ -60,16 +65,18 @@ class Identity:
         self._lock = threading.RLock()
         self._token = str(uuid.uuid4())
         self._attempt = new_attempt_id()
-        # What shared trace ids derive from. It is private until the ranks have agreed.
+        # Shared trace ids are derived from this. It is this process's own until the ranks have agreed.
         self.seed = self._attempt
-        self._given_name = settings.run_id or _slurm_job()
-        self._run_id = self._given_name
+        self._given_name = settings.run_id or _slurm_job() or _ray_train_run()
+        self._run_id = self._given_name or elastic.earlier_run()
         self._placement: Placement | None = None
+        # This process among the ranks that have agreed on `seed`.
         self._in_group = Placement()
         self._group_id = 0
         self._has_agent = False
         self._confirmed = False
-        self._source: Source | None = None
+        self._source: ProcessResource | None = None
+        self.on_join: Callable[[], object] = lambda: None
 
     def apply(self, settings: Settings) -> None:
         self._settings = settings
@@ -77,16 +84,23 @@ class Identity:
 
     @property
     def settled(self) -> bool:
-        """False while this is one of several ranks that have yet to meet."""
+        """False while this may be one of several ranks that have not agreed on an attempt yet."""
         if self._placement is not None or self._confirmed:
             return True
-        return not _is_spawned_rank() and bool(self._from_parent() or find_placement().world_size == 1)
+        return not _is_spawned_rank() and bool(self._from_parent() or _was_launched_alone())
 
     @property
     def peers(self) -> tuple[int, int]:
-        """This process's place among those that share step traces, and how many they are."""
-        place = self._in_group if self._is_rpc_worker else self.source()
-        return place.rank, place.world_size
+        """This process's index among those that share step traces, and how many they are.
+
+        A rank with no process group is alone, whatever its launcher says, so its traces have their own roots.
+        """
+        return self._in_group.rank, self._in_group.world_size
+
+    @property
+    def has_joined(self) -> bool:
+        """Whether this process is in a process group or an RPC job."""
+        return self._placement is not None
 
     @property
     def is_helper(self) -> bool:
@@ -103,9 +117,9 @@ class Identity:
             self._join_group()
 
     def confirm(self) -> None:
-        """Claim again at the first step. By then every rank is past its first collective.
+        """Claim the attempt again at the first step. By then every rank is past its first collective.
 
-        A rank whose predecessor died before taking its seat can accept a stale attempt the first time.
+        A rank whose predecessor died before writing its token can accept a stale attempt the first time.
         """
         if self._confirmed:
             self.notice()
@@ -114,6 +128,8 @@ class Identity:
         if (group := default_group()) is not None:
             self._group_id = id(group)
             self._join_group()
+        elif self._run_id is None and _was_launched_alone():
+            elastic.remember_run(self.source().run_id)
 
     def notice_rpc_agent(self) -> None:
         """Join the RPC job, if there is one, even if this process has joined one before."""
@@ -134,15 +150,19 @@ class Identity:
     def join(self, store: Any, placement: Placement) -> None:
         """Agree with the other ranks on the attempt and the run."""
         with self._lock:
-            if placement.source != RPC:
-                self._in_group = placement
             if placement.source == RPC or not self._is_rpc_worker:
                 self._placement = placement
             self._agree(store, placement)
             self._source = None
             self.source()
+        self.on_join()
 
-    def source(self) -> Source:
+    @property
+    def known_source(self) -> ProcessResource | None:
+        """`source`, if it can be had without waiting for the lock."""
+        return self._source
+
+    def source(self) -> ProcessResource:
         source = self._source
         if source is None:
             with self._lock:
@@ -150,7 +170,7 @@ class Identity:
         return source
 
     def hand_down(self) -> None:
-        """Tell children that are started from now on whose they are."""
+        """Give this process's run and rank to the children that it starts from now on."""
         if not is_starting_child():
             self._describe()
 
@@ -166,13 +186,15 @@ class Identity:
         try:
             attempt = claim_attempt(store, scope, placement.rank, self._token, proposal)
             if not by_rpc:
-                self.seed = attempt
+                self.seed, self._in_group = attempt, placement
             if by_rpc or not self._is_rpc_worker:
                 self._attempt = attempt
                 if self._given_name is None:
                     earlier = self._run_id or self._from_parent().get("run_id")
                     self._run_id = first_value(store, "otel_torch/run", earlier or attempt)
+                    elastic.remember_run(self._run_id)
         except Exception as error:
+            reraise_interrupt()
             warn_once("the job's store cannot be used (%s), so ranks may not share traces", error)
 
     def _join_group(self) -> None:
@@ -183,8 +205,8 @@ class Identity:
             self.join(distributed_c10d._get_default_store(), find_placement())
 
     def _from_parent(self) -> dict[str, Any]:
-        told: dict[str, Any] = handed_down().get(_HANDED_DOWN, {})
-        return told if told.get("pid") != os.getpid() else told.get("parent", {})
+        inherited: dict[str, Any] = handed_down().get(_HANDED_DOWN, {})
+        return inherited if inherited.get("pid") != os.getpid() else inherited.get("parent", {})
 
     def _tell_children(self, run_id: str, attempt: str, placement: Placement | None) -> None:
         # A launcher's variables reach children by themselves.
@@ -198,7 +220,7 @@ class Identity:
             "placement": dataclasses.asdict(placement) if placement and live else None,
         }
 
-    def _describe(self) -> Source:
+    def _describe(self) -> ProcessResource:
         attempt, run_id, placement = self._attempt, self._run_id, self._placement
         parent = self._from_parent()
         if placement is None and parent and parent["name"] == self._given_name:
@@ -209,18 +231,24 @@ class Identity:
         run_id = run_id or attempt
         self._tell_children(run_id, attempt, placement)
         identity: dict[str, Any] = {
-            _names.RUN_ID: run_id,
-            _names.RUN_ATTEMPT: attempt,
-            _names.RANK: placement.rank,
-            _names.WORLD_SIZE: placement.world_size,
-            _names.LOCAL_RANK: placement.local_rank,
-            _names.NODE_RANK: placement.node_rank,
-            _names.RANK_SOURCE: placement.source,
+            names.RUN_ID: run_id,
+            names.RUN_ATTEMPT: attempt,
+            names.RANK: placement.rank,
+            names.WORLD_SIZE: placement.world_size,
+            names.LOCAL_RANK: placement.local_rank,
+            names.NODE_RANK: placement.node_rank,
+            names.RANK_SOURCE: placement.source,
         }
         resource = describe_process(self._settings, self._token, placement.rank, identity)
         node_id = placement.rank if placement.source == RPC else placement.node_rank
-        on_every_span = {_names.RANK: placement.rank, _names.NODE_ID: node_id}
-        return Source(run_id, attempt, placement.rank, placement.world_size, resource, on_every_span)
+        on_every_span = {names.RANK: placement.rank, names.NODE_ID: node_id}
+        return ProcessResource(run_id, attempt, placement.rank, placement.world_size, resource, on_every_span)
+
+
+def _was_launched_alone() -> bool:
+    """Pod 0 of an indexed Job cannot tell whether there are other pods."""
+    placement = find_placement()
+    return placement.world_size == 1 and placement.source != KUBERNETES
 
 
 def _is_spawned_rank() -> bool:
@@ -238,3 +266,10 @@ def _is_loader_worker() -> bool:
 def _slurm_job() -> str | None:
     job = os.environ.get("SLURM_JOB_ID")
     return f"{os.environ.get('SLURM_JOB_NAME') or 'job'}-{job}" if job else None
+
+
+def _ray_train_run() -> str | None:
+    """It stays the same when Ray starts new workers after a failure. It imports nothing."""
+    context = getattr(sys.modules.get("ray.train.v2._internal.execution.context"), "_train_context", None)
+    run_id = getattr(getattr(context, "train_run_context", None), "run_id", None)
+    return f"ray-{run_id}" if run_id else None

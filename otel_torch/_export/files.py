@@ -1,4 +1,4 @@
-"""The file destination: OTLP JSON Lines under `DIR/<run>/`. Only its lane's thread touches the files.
+"""The file destination: OTLP JSON Lines under `DIR/<run>/`. Only its worker's thread touches the files.
 
 Precious batches have files of their own, so that making room never means rewriting one.
 """
@@ -13,15 +13,15 @@ import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from otel_torch._export.disk import OverBudget, Share, append_whole, reason_for
-from otel_torch._export.encoding import Document
-from otel_torch._export.json_encoder import JsonEncoder
-from otel_torch._export.ledger import DELIVERED
-from otel_torch._export.limits import Limits
-from otel_torch._export.sink import Fate, Sink
-from otel_torch._faults import warn_once
-from otel_torch._finished import Batch, Source
-from otel_torch._pacing import Pacer
+from otel_torch._common.faults import warn_once
+from otel_torch._common.pacing import Pacer
+from otel_torch._common.spans import Batch, ProcessResource
+from otel_torch._export.counters import DELIVERED
+from otel_torch._export.disk import DiskQuota, QuotaExceeded, append_whole, drop_reason, run_folder
+from otel_torch._export.encoding.encoder import Document
+from otel_torch._export.encoding.json_encoder import JsonEncoder
+from otel_torch._export.encoding.limits import Limits
+from otel_torch._export.sink import ExportResult, Sink
 
 # Lines stay under the 1 MiB at which the Collector's file receiver cuts them by default.
 _LINE_SIZE = 256_000
@@ -29,10 +29,9 @@ _GZIP_CONTAINER = 16 + zlib.MAX_WBITS
 
 
 class TraceFile:
-    """A file being written. Being unbuffered, it loses nothing to a kill and repeats nothing in a fork."""
+    """A file being written. It is unbuffered, so a kill loses nothing and a fork writes nothing twice."""
 
     def __init__(self, folder: Path, stem: str) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
         self._path = folder / f"{stem}.jsonl"
         self._steps: list[int] = []
         self.file = self._path.open("xb", buffering=0)
@@ -61,26 +60,40 @@ class FileSink(Sink):
     name = "files"
 
     def __init__(self, directory: Path, max_disk: int, limits: Limits, announce: bool = False) -> None:
-        self._directory = directory
+        self.directory = directory
         self._max_disk = max_disk
         self._announce = announce
         self._encoder = JsonEncoder(limits)
-        self._share: Share | None = None
+        self._quota: DiskQuota | None = None
         self._open: dict[bool, TraceFile] = {}  # by whether they are precious
 
-    def write(self, batches: Sequence[Batch], pacer: Pacer) -> Iterator[Fate]:
-        line_size = min(_LINE_SIZE, self._share_for(batches[0].source).file_size // 2 + 1)
+    def write(self, batches: Sequence[Batch], pacer: Pacer) -> Iterator[ExportResult]:
+        line_size = min(_LINE_SIZE, self._quota_for(batches[0].source).file_size // 2 + 1)
         for document in self._encoder.documents(batches, line_size, pacer):
-            share = self._share_for(document.source)
+            quota = self._quota_for(document.source)
             try:
-                self._append(document, share, pacer)
-            except (OSError, OverBudget) as error:
+                self._append(document, quota)
+            except (OSError, QuotaExceeded) as error:
                 cause = getattr(error, "strerror", None) or error
-                warn_once("cannot write traces to %s (%s); they are counted as dropped", share.folder, cause)
+                warn_once(
+                    "cannot write traces to %s (%s); they are counted as dropped. Mend that, or set another "
+                    "--directory",
+                    quota.folder,
+                    cause,
+                )
                 self._finish(document.precious)
-                yield document.spans, reason_for(error)
+                yield ExportResult(document.spans, drop_reason(error))
             else:
-                yield document.spans, DELIVERED
+                yield ExportResult(document.spans, DELIVERED)
+
+    def make_folder(self, source: ProcessResource) -> Path:
+        """The run's folder. Any thread may call it."""
+        folder = run_folder(self.directory, source.run_id)
+        if self._announce:
+            self._announce = False
+            _announce(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
 
     def close(self, deadline: float) -> None:
         self._finish(*self._open)
@@ -89,26 +102,23 @@ class FileSink(Sink):
         for trace_file in self._open.values():
             trace_file.file.close()
 
-    def _share_for(self, source: Source) -> Share:
-        if self._share is None or not self._share.suits(source):
+    def _quota_for(self, source: ProcessResource) -> DiskQuota:
+        if self._quota is None or not self._quota.matches(source):
             self._finish(*self._open)
-            self._share = Share(self._directory, source, self._max_disk)
-        return self._share
+            self._quota = DiskQuota(self.directory, source, self._max_disk)
+        return self._quota
 
-    def _append(self, document: Document, share: Share, pacer: Pacer) -> None:
+    def _append(self, document: Document, quota: DiskQuota) -> None:
         precious = document.precious
-        if precious in self._open and self._open[precious].size >= share.file_size:
+        if precious in self._open and self._open[precious].size >= quota.file_size:
             # A file that cannot be compressed is still good as it is.
-            with contextlib.suppress(OSError, OverBudget):
-                _compress(self._open.pop(precious).finish(), share, precious, pacer)
-        share.reserve(len(document.content), precious, pacer)
+            with contextlib.suppress(OSError, QuotaExceeded):
+                _compress(self._open.pop(precious).finish(), quota, precious)
+        quota.reserve(len(document.content), precious)
         if precious in self._open and self._open[precious].removed():
             self._finish(precious)
         if precious not in self._open:
-            if self._announce:
-                self._announce = False
-                _announce(share.folder)
-            self._open[precious] = TraceFile(share.folder, share.new_stem(precious))
+            self._open[precious] = TraceFile(self.make_folder(quota.source), quota.new_stem(precious))
         self._open[precious].append(document)
 
     def _finish(self, *kinds: bool) -> None:
@@ -131,17 +141,17 @@ def _announce(folder: Path) -> None:
         )
 
 
-def _compress(path: Path, share: Share, precious: bool, pacer: Pacer) -> None:
-    """Readers never see a part of the result. zlib and the file calls release the GIL."""
+def _compress(path: Path, quota: DiskQuota, precious: bool) -> None:
+    """Replace a file with its gzip, which appears only when whole. zlib releases the GIL."""
     partial = path.with_name(f"{path.name.partition('.')[0]}.tmp")
-    packer = zlib.compressobj(1, wbits=_GZIP_CONTAINER)
+    compressor = zlib.compressobj(1, wbits=_GZIP_CONTAINER)
     with path.open("rb", buffering=0) as plain:
-        packed = [packer.compress(block) for block in iter(lambda: plain.read(1 << 20), b"")]
-    packed.append(packer.flush())
-    share.reserve(sum(map(len, packed)), precious, pacer)
+        compressed = [compressor.compress(block) for block in iter(lambda: plain.read(1 << 20), b"")]
+    compressed.append(compressor.flush())
+    quota.reserve(sum(map(len, compressed)), precious)
     try:
         with partial.open("xb") as file:
-            file.writelines(packed)
+            file.writelines(compressed)
         partial.rename(f"{path}.gz")
     finally:
         partial.unlink(missing_ok=True)

@@ -14,21 +14,21 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from otel_torch._export.client import Client, Setback
+from otel_torch._common.faults import logger
+from otel_torch._common.names import Kind
+from otel_torch._common.pacing import Pacer
+from otel_torch._common.spans import Batch, FinishedSpan, ProcessResource, SpanTemplate
+from otel_torch._config.settings import Settings
+from otel_torch._export.counters import DELIVERED
 from otel_torch._export.destinations import Destinations
 from otel_torch._export.disk import SPOOL_FOLDER
-from otel_torch._export.endpoint import Endpoint
+from otel_torch._export.encoding.limits import Limits
+from otel_torch._export.encoding.protobuf_encoder import ProtobufEncoder
 from otel_torch._export.files import FileSink
-from otel_torch._export.ledger import DELIVERED
-from otel_torch._export.limits import Limits
-from otel_torch._export.otlp import OtlpSink
-from otel_torch._export.protobuf_encoder import ProtobufEncoder
+from otel_torch._export.otlp.client import Client, RetryableError
+from otel_torch._export.otlp.endpoint import Endpoint
+from otel_torch._export.otlp.sink import OtlpSink
 from otel_torch._export.spool_format import RELEASED
-from otel_torch._faults import logger
-from otel_torch._finished import Batch, Site, Source, SpanData
-from otel_torch._names import Kind
-from otel_torch._pacing import Pacer
-from otel_torch._settings import Settings
 
 SERVICE = "otel-torch-doctor"
 
@@ -50,22 +50,23 @@ def probe_destinations(settings: Settings) -> Iterator[tuple[str, str]]:
         elif isinstance(sink, FileSink):
             yield sink.name, _try_directory(directory, "no spans will be saved")
         else:
-            taken = any(count and place == DELIVERED for count, place in sink.write([batch], Pacer()))
+            taken = any(spans and state == DELIVERED for spans, state in sink.write([batch], Pacer()))
             yield sink.name, "took one span" if taken else "failed"
         sink.close(time.monotonic() + 5)
 
 
 def _one_span() -> Batch:
-    span = SpanData(Site("doctor", Kind.USER), secrets.randbits(63) + 1)
-    span.end = time.time_ns()
-    span.start = span.end - 1_000_000
-    return Batch(Source("", "", 0, 1, {"service.name": SERVICE}, {}), secrets.randbits(127) + 1, [span], 0)
+    now = time.time_ns()
+    span = FinishedSpan(SpanTemplate("doctor", Kind.USER), secrets.randbits(63) + 1, 0, now - 1_000_000, now)
+    return Batch(
+        ProcessResource("", "", 0, 1, {"service.name": SERVICE}, {}), secrets.randbits(127) + 1, [span], 0
+    )
 
 
 def _try_endpoint(endpoint: Endpoint, batch: Batch) -> str:
-    def give_up(setback: Setback) -> bool:
-        logger.warning("cannot deliver to %s (%s)", endpoint.url, setback.problem)
-        if not setback.answered:
+    def give_up(error: RetryableError) -> bool:
+        logger.warning("cannot deliver to %s (%s)", endpoint.url, error.problem)
+        if not error.answered:
             logger.warning("check that a backend runs there and that this machine can reach it")
         return False
 
@@ -77,7 +78,7 @@ def _try_endpoint(endpoint: Endpoint, batch: Batch) -> str:
     client.close()
     for problem in outcome.problems.values() if outcome else ():
         logger.warning("%s says: %s", endpoint.url, problem)
-    if not (outcome and outcome.places[DELIVERED]):
+    if not (outcome and outcome.counts[DELIVERED]):
         return f"{where}: failed"
     return f"{where}: took trace {batch.trace_id:032x} of service {SERVICE} in {milliseconds:.0f} ms"
 

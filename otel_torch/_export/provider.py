@@ -1,4 +1,4 @@
-"""The application's own `TracerProvider` as a destination. Only its lane's thread calls into it."""
+"""The application's own `TracerProvider` as a destination. Only its worker's thread calls into it."""
 
 from __future__ import annotations
 
@@ -12,20 +12,21 @@ from opentelemetry.sdk.trace import Tracer, TracerProvider
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
-from otel_torch import _names
-from otel_torch._export.ledger import DELIVERED, Dropped
+from otel_torch._common import names
+from otel_torch._common.faults import warn_once
+from otel_torch._common.pacing import Pacer
+from otel_torch._common.spans import Batch, FinishedSpan, ProcessResource, all_attributes
+from otel_torch._common.version import __version__
+from otel_torch._export.counters import DELIVERED, Dropped
+from otel_torch._export.encoding.non_finite import all_finite_or_text
+from otel_torch._export.encoding.sdk_spans import link_to, status_of
 from otel_torch._export.sampling import TraceSampler, parent_context
-from otel_torch._export.sdk_spans import link_to, status_of
-from otel_torch._export.sink import Fate, Sink
-from otel_torch._faults import warn_once
-from otel_torch._finished import Batch, Source, SpanData, all_attributes
-from otel_torch._pacing import Pacer
-from otel_torch._version import __version__
+from otel_torch._export.sink import ExportResult, Sink
 
-# A batch processor holds 2,048 spans by default and drops the oldest unseen. After this many of ours we wait
-# until it has exported them, which leaves the application's own spans half of it.
-_BURST = 1024
-_ESSENTIAL = (_names.RANK, _names.NODE_ID, _names.STEP, _names.KIND, _names.CLOCK)
+# A batch processor holds 2,048 spans by default, and silently drops the oldest. After this many of ours we
+# wait until it has exported them, which leaves half of its queue for the application's own spans.
+_FLUSH_EVERY = 1024
+_ESSENTIAL = (names.RANK, names.NODE_ID, names.STEP, names.KIND, names.CLOCK)
 
 
 class _GivenIds(IdGenerator):
@@ -41,29 +42,28 @@ class _GivenIds(IdGenerator):
 class ProviderSink(Sink):
     name = "provider"
 
-    def __init__(self, provider: TracerProvider, names_service: bool) -> None:
+    def __init__(self, provider: TracerProvider, override_service_name: bool) -> None:
         self.sampler = TraceSampler(provider.sampler)
         self._provider = provider
-        self._names_service = names_service
+        self._override_service_name = override_service_name
         self._ids = _GivenIds()
         self._unflushed = 0
 
-    def write(self, batches: Sequence[Batch], pacer: Pacer) -> Iterator[Fate]:
+    def write(self, batches: Sequence[Batch], pacer: Pacer) -> Iterator[ExportResult]:
         tracers = {source: self._tracer(source) for source in {batch.source for batch in batches}}
         for batch in batches:
             failed = 0
-            for span in batch.spans:
+            for span in pacer.paced(batch.spans):
                 try:
                     self._replay(tracers[batch.source], span, batch)
                 except Exception as error:
                     failed += 1
                     warn_once("a processor of the tracer provider raised %s", type(error).__name__)
                 self._unflushed += 1
-                if self._unflushed >= _BURST:
+                if self._unflushed >= _FLUSH_EVERY:
                     self.flush()
-                pacer.breathe()
-            yield len(batch.spans) - failed, DELIVERED
-            yield failed, Dropped.EXPORT_FAILED
+            yield ExportResult(len(batch.spans) - failed, DELIVERED)
+            yield ExportResult(failed, Dropped.EXPORT_FAILED)
 
     def flush(self) -> None:
         if self._unflushed:
@@ -73,34 +73,39 @@ class ProviderSink(Sink):
             except Exception as error:
                 warn_once("flushing the tracer provider raised %s", type(error).__name__)
 
-    def _tracer(self, source: Source) -> trace.Tracer:
-        """No call chooses a span's ids, so a copy of the provider's tracer is given our generator."""
-        tracer = copy.copy(self._provider.get_tracer(_names.SCOPE, __version__))
+    def _tracer(self, source: ProcessResource) -> trace.Tracer:
+        """The API cannot choose a span's ids, so a copy of the provider's tracer gets our generator."""
+        tracer = copy.copy(self._provider.get_tracer(names.SCOPE, __version__))
         if isinstance(tracer, Tracer):
             tracer.id_generator = self._ids
             tracer.sampler = ALWAYS_ON  # the provider's own has already decided, for the whole trace
-            if self._names_service:
+            if self._override_service_name:
                 tracer.resource = tracer.resource.merge(
                     Resource({SERVICE_NAME: source.resource[SERVICE_NAME]})
                 )
         return tracer
 
-    def _replay(self, tracer: trace.Tracer, span: SpanData, batch: Batch) -> None:
+    def _replay(self, tracer: trace.Tracer, span: FinishedSpan, batch: Batch) -> None:
         self._ids.trace_id, self._ids.span_id = batch.trace_id, span.span_id
-        attributes = all_attributes(span, batch)
+        attributes = all_finite_or_text(all_attributes(span, batch))
         started = tracer.start_span(
-            span.site.name,
+            span.template.name,
             parent_context(batch.trace_id, span.parent_id, True) if span.parent_id else Context(),
-            span.site.span_kind,
+            span.template.span_kind,
             attributes,
-            [link_to(link.trace_id, link.span_id, link.attributes) for link in span.links],
+            [
+                link_to(link.trace_id, link.span_id, all_finite_or_text(link.attributes))
+                for link in span.links
+            ],
             span.start + batch.wall_offset,
         )
         if getattr(started, "dropped_attributes", 0):
             # Over the limit, older SDKs drop the first attributes, which are those that analysis needs.
             started.set_attributes({key: attributes[key] for key in _ESSENTIAL if key in attributes})
         for event in span.events:
-            started.add_event(event.name, event.attributes, event.time + batch.wall_offset)
+            started.add_event(
+                event.name, all_finite_or_text(event.attributes), event.time + batch.wall_offset
+            )
         if span.status is not trace.StatusCode.UNSET:
             started.set_status(status_of(span))
         started.end(span.end + batch.wall_offset)

@@ -1,24 +1,22 @@
 """Asks an SDK sampler once for each trace, so that a step is kept or dropped whole.
 
-Any thread may ask. The sampler sees only what all ranks share, so one that goes by the trace id decides
-alike on all.
+Any thread may ask. The sampler is told only what all ranks share, so a sampler that uses the trace id makes
+the same decision on every rank.
 """
 
 from __future__ import annotations
 
 import os
 from collections import OrderedDict
-from collections.abc import Sequence
 from importlib.metadata import entry_points
 
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import sampling
 
-from otel_torch._faults import warn_once
-from otel_torch._finished import Batch
-from otel_torch._names import Kind
-from otel_torch._pacing import Pacer
+from otel_torch._common.faults import warn_once
+from otel_torch._common.names import Kind
+from otel_torch._common.spans import Batch
 
 _REMEMBERED_TRACES = 8192
 
@@ -39,14 +37,9 @@ class TraceSampler:
                 self._decisions.popitem(last=False)
         return decision
 
-    def kept(self, batches: Sequence[Batch], pacer: Pacer) -> list[Batch]:
-        kept = []
-        for batch in batches:
-            name = batch.spans[-1].site.name if batch.step is None else Kind.STEP
-            if self.keeps(batch.trace_id, batch.parent_sampled, name):
-                kept.append(batch)
-            pacer.breathe()
-        return kept
+    def keeps_batch(self, batch: Batch) -> bool:
+        name = batch.spans[-1].template.name if batch.step is None else Kind.STEP
+        return self.keeps(batch.trace_id, batch.parent_sampled, name)
 
 
 def parent_context(trace_id: int, span_id: int, sampled: bool) -> Context:

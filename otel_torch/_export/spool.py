@@ -1,4 +1,4 @@
-"""Requests kept on disk until the backend takes them. Its owner, the outbox, does the locking.
+"""Requests kept on disk until the backend accepts them. Its owner, `PendingRequests`, does the locking.
 
 No file is held open, so a forked child inherits nothing. A process owns its files until it releases them;
 then any other process of the same run and rank may adopt them.
@@ -12,29 +12,31 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from otel_torch._common.faults import warn_once
+from otel_torch._common.spans import ProcessResource
 from otel_torch._export import spool_format
-from otel_torch._export.disk import SPOOL_FOLDER, Share, append_whole
-from otel_torch._export.encoding import Document
-from otel_torch._export.ledger import DELIVERED, SPOOLED, Dropped, Ledger
+from otel_torch._export.counters import DELIVERED, SPOOLED, Dropped, ExportCounters
+from otel_torch._export.disk import SPOOL_FOLDER, DiskQuota, append_whole
+from otel_torch._export.encoding.encoder import Document
+from otel_torch._export.sink import ExportResult
 from otel_torch._export.spool_format import OWNED, RELEASED, DamagedSpool
-from otel_torch._faults import warn_once
-from otel_torch._finished import Source
-from otel_torch._pacing import Pacer
 
 
 @dataclass(eq=False)
 class Segment:
+    """One spool file that this process owns."""
+
     path: Path
-    ledger: Ledger  # that counts its spans
+    counters: ExportCounters  # that count its spans
     size: int = 0
     read_to: int = 0
-    spans: int = 0  # not yet settled
-    place: str = SPOOLED
+    spans: int = 0  # not yet answered by the backend
+    state: str = SPOOLED
 
 
 @dataclass(frozen=True)
-class Slot:
-    """Where in the spool a request lies."""
+class RecordLocation:
+    """Where a request is in the spool."""
 
     segment: Segment
     offset: int
@@ -42,37 +44,37 @@ class Slot:
 
 
 class Spool:
-    def __init__(self, directory: Path, max_disk: int, ledger: Ledger) -> None:
+    def __init__(self, directory: Path, max_disk: int, counters: ExportCounters) -> None:
         self._directory = directory
         self._max_disk = max_disk
-        self._ledger = ledger
-        self._share: Share | None = None
+        self._counters = counters
+        self._quota: DiskQuota | None = None
         self._segments: list[Segment] = []
-        self._growing: dict[bool, Segment] = {}  # by whether they are precious
-        self._made: list[Path] = []
+        self._open: dict[bool, Segment] = {}  # by whether they are precious
+        self._created_folders: list[Path] = []
 
     def __bool__(self) -> bool:
         return bool(self._segments)
 
     @property
     def folder(self) -> Path | None:
-        return self._share.folder / SPOOL_FOLDER if self._share else None
+        return self._quota.folder / SPOOL_FOLDER if self._quota else None
 
-    def follow(self, source: Source) -> Share:
-        if self._share is None or not self._share.suits(source):
-            self._share = Share(self._directory, source, self._max_disk)
-            self._growing.clear()
-        return self._share
+    def quota_for(self, source: ProcessResource) -> DiskQuota:
+        if self._quota is None or not self._quota.matches(source):
+            self._quota = DiskQuota(self._directory, source, self._max_disk)
+            self._open.clear()
+        return self._quota
 
-    def append(self, document: Document, pacer: Pacer) -> Slot:
-        """Raises `OSError` or `OverBudget`. The caller moves the spans to SPOOLED."""
-        share, precious = self.follow(document.source), document.precious
+    def append(self, document: Document) -> RecordLocation:
+        """Raises `OSError` or `QuotaExceeded`. The caller moves the spans to SPOOLED."""
+        quota, precious = self.quota_for(document.source), document.precious
         record = spool_format.packed_record(document.content, document.spans)
-        if share.reserve(len(spool_format.HEADER) + len(record), precious, pacer):
-            self.write_off_removed()
-        segment = self._growing.pop(precious, None)
-        if segment is None or segment.size >= share.file_size or segment not in self._segments:
-            segment = self._new_segment(share.folder / SPOOL_FOLDER / f"{share.new_stem(precious)}{OWNED}")
+        if quota.reserve(len(spool_format.HEADER) + len(record), precious):
+            self._drop_removed_files()
+        segment = self._open.pop(precious, None)
+        if segment is None or segment.size >= quota.file_size or segment not in self._segments:
+            segment = self._new_segment(quota.folder / SPOOL_FOLDER / f"{quota.new_stem(precious)}{OWNED}")
         content = record if segment.size else spool_format.HEADER + record
         try:
             _append_privately(segment.path, content, segment.size)
@@ -80,28 +82,28 @@ class Spool:
             if not segment.spans:
                 self._remove(segment)
             raise
-        self._growing[precious] = segment
+        self._open[precious] = segment
         segment.size += len(content)
         segment.spans += document.spans
-        return Slot(segment, segment.size - len(record), document.spans)
+        return RecordLocation(segment, segment.size - len(record), document.spans)
 
-    def take(self, size: int) -> Iterator[tuple[Slot, bytes]]:
-        """The oldest unsent requests, of about `size` bytes in all. Settle them before taking more."""
+    def take(self, size: int) -> Iterator[tuple[RecordLocation, bytes]]:
+        """The oldest unsent requests, of about `size` bytes in all. Complete them before taking more."""
         while self._segments:
             segment, taken = self._segments[0], 0
             try:
                 for record in spool_format.read_records(segment.path, segment.read_to):
-                    slot = Slot(segment, record.offset, record.spans)
+                    location = RecordLocation(segment, record.offset, record.spans)
                     if record.request is None:
                         segment.read_to = record.end
                     elif taken and taken + len(record.request) > size:
                         return
                     else:
                         segment.read_to, taken = record.end, taken + len(record.request)
-                        yield slot, record.request
+                        yield location, record.request
             except (OSError, DamagedSpool) as error:
                 if not taken:
-                    self._write_off(segment, error)
+                    self._drop(segment, error)
                     continue
             if taken:
                 return
@@ -109,59 +111,60 @@ class Spool:
             self._move_rest(segment, DELIVERED if segment.read_to >= segment.size else Dropped.DISK_ERROR)
             self._remove(segment)
 
-    def settle(self, slot: Slot, places: list[tuple[int, str]]) -> None:
-        segment = slot.segment
-        for count, place in places:
-            segment.ledger.move(count, segment.place, place)
-        segment.spans -= slot.spans
+    def complete(self, location: RecordLocation, results: list[ExportResult]) -> None:
+        """Record the backend's answer to one request."""
+        segment = location.segment
+        for count, state in results:
+            segment.counters.move(count, segment.state, state)
+        segment.spans -= location.spans
         with contextlib.suppress(OSError):
-            spool_format.mark_sent(segment.path, slot.offset)
+            spool_format.mark_sent(segment.path, location.offset)
         if segment.spans == 0 and segment in self._segments:
             self._remove(segment)
 
-    def write_off_removed(self) -> None:
-        """Count the spans of files that were removed to make room, by this process or another."""
+    def _drop_removed_files(self) -> None:
+        """Count as dropped the spans of files that this or another process removed to make room."""
         for segment in [segment for segment in self._segments if not os.path.exists(segment.path)]:
-            self._write_off(segment, FileNotFoundError())
+            self._drop(segment, FileNotFoundError())
 
-    def others(self, pacer: Pacer) -> list[Path]:
+    def files_of_others(self) -> list[Path]:
         """The files of this rank that this process does not own."""
-        if not (self._share and self.folder):
+        if not (self._quota and self.folder):
             return []
         own = {segment.path for segment in self._segments}
         with contextlib.suppress(OSError):
-            return sorted({Path(entry.path) for entry in self._share.entries(self.folder, pacer)} - own)
+            return sorted({Path(entry.path) for entry in self._quota.entries(self.folder)} - own)
         return []
 
-    def adopt(self, pacer: Pacer) -> None:
+    def adopt(self) -> None:
         """Take over what loader workers and earlier attempts left. Their spans are not in our counts."""
-        for path in self.others(pacer):
+        for path in self.files_of_others():
             if path.suffix == RELEASED:
                 # Only one process's renaming succeeds.
                 with contextlib.suppress(OSError):
-                    self._segments.append(Segment(path.rename(path.with_suffix(OWNED)), Ledger()))
+                    self._segments.append(Segment(path.rename(path.with_suffix(OWNED)), ExportCounters()))
 
     def release(self) -> None:
         """Leave what is unsent to another process, or to `otel-torch send`."""
-        self.write_off_removed()
+        self._drop_removed_files()
         for segment in self._segments:
             with contextlib.suppress(OSError):
                 segment.path = segment.path.rename(segment.path.with_suffix(RELEASED))
         self._segments.clear()
 
     def remove_empty_folders(self) -> None:
-        for folder in self._made:
+        for folder in self._created_folders:
             with contextlib.suppress(OSError):
                 folder.rmdir()
 
     def _new_segment(self, path: Path) -> Segment:
         missing = [folder for folder in path.parents if not folder.exists()]
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._made += missing
-        self._segments.append(Segment(path, self._ledger))
+        self._created_folders += missing
+        self._segments.append(Segment(path, self._counters))
         return self._segments[-1]
 
-    def _write_off(self, segment: Segment, error: Exception) -> None:
+    def _drop(self, segment: Segment, error: Exception) -> None:
         if not isinstance(error, FileNotFoundError):
             warn_once("cannot read the spool file %s (%s)", segment.path, error)
         self._move_rest(
@@ -169,9 +172,9 @@ class Spool:
         )
         self._segments.remove(segment)
 
-    def _move_rest(self, segment: Segment, place: str) -> None:
-        segment.ledger.move(segment.spans, SPOOLED, place)
-        segment.place = place
+    def _move_rest(self, segment: Segment, state: str) -> None:
+        segment.counters.move(segment.spans, SPOOLED, state)
+        segment.state = state
 
     def _remove(self, segment: Segment) -> None:
         self._segments.remove(segment)

@@ -1,4 +1,4 @@
-"""Reads and writes spool files. docs/delivery.md specifies the format."""
+"""Reads and writes spool files. docs/reference/files.md specifies the format."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def packed_record(request: bytes, spans: int) -> bytes:
 
 
 def read_records(path: Path, offset: int = 0) -> Iterator[Record]:
-    """The records from `offset` on. A last one that its writer did not finish is passed over."""
+    """The records from `offset` on. A last one that its writer did not finish is skipped."""
     with path.open("rb") as file:
         header = file.read(len(HEADER))
         if not HEADER.startswith(header):

@@ -8,11 +8,12 @@ from __future__ import annotations
 import importlib
 import threading
 
-from otel_torch import _compiling
-from otel_torch._faults import warn_once
+from otel_torch._common import compiling
+from otel_torch._common.faults import warn_once
+from otel_torch._common.interrupts import reraise_interrupt
+from otel_torch._config.parsers import HOOK_NAMES
+from otel_torch._config.settings import HookSettings
 from otel_torch._hooks.patches import Patches
-from otel_torch._settings import HookSettings
-from otel_torch._values import HOOK_NAMES
 
 _lock = threading.RLock()
 _installed: dict[str, Patches] = {}
@@ -28,13 +29,14 @@ def install(settings: HookSettings) -> None:
         if settings == _settings:
             return
         uninstall()
-        _compiling.connect()
+        compiling.connect()
         for name in _wanted(settings):
             patches = Patches()
             try:
                 importlib.import_module(f"{__name__}.{name}").install(patches, settings)
             except Exception as error:
                 patches.undo()
+                reraise_interrupt()
                 _unavailable[name] = f"{type(error).__name__}: {error}"
                 warn_once("the %s hook is off: it does not fit this torch (%s)", name, _unavailable[name])
             else:

@@ -1,45 +1,53 @@
-"""A batch's fetch, and its shape: uneven sequence lengths are a leading cause of stragglers."""
+"""Notes the shapes in a batch. They give throughput, and uneven ones are a leading cause of stragglers."""
 
 from __future__ import annotations
 
 from collections import UserDict
-from itertools import islice
-from math import prod
+from itertools import islice, repeat
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, int32, int64
 
-from otel_torch._tracing.loop import Loop
-from otel_torch._tracing.phases import PhaseSpan, begin_fetch, current_loop
+from otel_torch._common.compiling import never_compile
+from otel_torch._common.faults import report_fault
+from otel_torch._recording.live_span import LiveSpan
+from otel_torch._recording.loop import this_thread
 
 _MAX_DEPTH = 3
 _MAX_ITEMS = 8
 
 
-def span_of_fetch(args: tuple[Any, ...], of_iterator: bool) -> PhaseSpan | None:
-    loop = current_loop()
-    return None if loop is None else begin_fetch(loop, args[0] if of_iterator else None)
+@never_compile
+def note_inputs(span: LiveSpan, batch: object) -> None:
+    """A span may be given several batches."""
+    try:
+        found: list[Any] = []
+        _find_tensors(None, batch, _MAX_DEPTH, found)
+        if found:
+            span.batches += (tuple(found),)
+    except Exception:
+        report_fault("noting a batch's shape")
 
 
-def note_batch(loop: Loop, batch: Any) -> None:
-    """Of a step's batches, the largest counts."""
-    holder = loop.pending or loop.passes.step
-    shape = _first_shape(batch, _MAX_DEPTH)
-    if holder is not None and shape and (not holder.batch_shape or prod(shape) > prod(holder.batch_shape)):
-        holder.batch_shape = shape
+@never_compile
+def note_batch(span: LiveSpan, batch: object) -> None:
+    """For a fetch. If its batch has tensors, the model's inputs need not be looked at in this step."""
+    note_inputs(span, batch)
+    if span.batches:
+        this_thread.loop.is_fed = True
 
 
-def _first_shape(batch: Any, depth: int) -> tuple[int, ...] | None:
+def _find_tensors(key: object, batch: Any, depth: int, found: list[Any]) -> None:
     """Only built-in containers are looked into: another's methods might do anything."""
-    if type(batch) in (list, tuple) and batch and type(batch[0]) is Tensor:
-        batch = batch[0]
     if type(batch) is Tensor:
-        return None if batch.is_nested else batch.shape
-    if depth:
-        if not isinstance(batch, (list, tuple)):
-            batch = batch.data if isinstance(batch, UserDict) else batch
-            batch = dict.values(batch) if isinstance(batch, dict) else ()
-        for item in islice(batch, _MAX_ITEMS):
-            if shape := _first_shape(item, depth - 1):
-                return shape
-    return None
+        if not batch.is_nested and (shape := batch.shape):
+            found.append((key if type(key) is str else None, shape, batch.dtype in (int64, int32)))
+    elif depth:
+        items: Any = ()
+        if isinstance(batch, (list, tuple)):
+            items = zip(repeat(None), batch)
+        elif isinstance(mapping := batch.data if isinstance(batch, UserDict) else batch, dict):
+            items = dict.items(mapping)
+        for inner_key, item in islice(items, _MAX_ITEMS):
+            if len(found) < _MAX_ITEMS:
+                _find_tensors(inner_key, item, depth - 1, found)

@@ -7,21 +7,22 @@ import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import CellType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
-from otel_torch import _compiling
-from otel_torch._compiling import never_compile, transparent
-from otel_torch._faults import report_fault
+from otel_torch._common import compiling
+from otel_torch._common.compiling import never_compile, transparent
+from otel_torch._common.faults import report_fault
 from otel_torch._hooks.patches import Patches
-from otel_torch._tracing.phases import OpenPhase, recover
-from otel_torch._tracing.spans import Block
+from otel_torch._recording import loop as loops
+from otel_torch._recording.live_span import LiveSpan
+from otel_torch._recording.loop import Loop
+from otel_torch._recording.phases import end_phase, unwind
 
 Function: TypeAlias = Callable[..., Any]
 # Takes a call's arguments, and gives its span or None.
 SpanFor: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], AbstractContextManager[Any] | None]
-# The same for a phase, which has begun.
-PhaseFor: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], OpenPhase | Block | None]
-_Phase = TypeVar("_Phase")
+# Takes the thread's loop and a call's arguments, and begins a phase or gives None. Mark it `never_compile`.
+BeginPhase: TypeAlias = Callable[[Loop, tuple[Any, ...], dict[str, Any]], LiveSpan | None]
 
 
 def spanning(patches: Patches, span_for: SpanFor) -> Callable[[Function], Function]:
@@ -29,7 +30,7 @@ def spanning(patches: Patches, span_for: SpanFor) -> Callable[[Function], Functi
 
     def wrap(function: Function) -> Function:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if _compiling.is_dynamo_compiling():
+            if compiling.is_dynamo_compiling():
                 return function(*args, **kwargs)
             span = guarded(span_for, args, kwargs) if patches.active else None
             if span is None:
@@ -42,42 +43,44 @@ def spanning(patches: Patches, span_for: SpanFor) -> Callable[[Function], Functi
     return wrap
 
 
-def as_phase(function: Function, patches: Patches, phase_for: PhaseFor) -> Function:
-    """Like `spanning`, for the calls of every step, where a `with` would be a tenth of their cost."""
+def as_phase(
+    function: Function,
+    patches: Patches,
+    begin: BeginPhase,
+    on_result: Callable[[LiveSpan, Any], None] | None = None,
+) -> Function:
+    """Like `spanning`, for the calls of every step. An exception at any point leaves no phase open."""
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if _compiling.is_dynamo_compiling():
+        if compiling.is_dynamo_compiling() or not patches.active:
             return function(*args, **kwargs)
+        # Through its module, so that a wrapper can be pickled by value.
+        loop = loops.this_thread.loop
+        depth = len(loop.phases)
         try:
-            span = begin_phase(phase_for, args, kwargs) if patches.active else None
-            if span is None:
-                return function(*args, **kwargs)
             try:
-                result = function(*args, **kwargs)
-            except BaseException as error:
-                end_phase(span, error)
-                raise
-            end_phase(span, None)
+                span = begin(loop, args, kwargs)
+            except Exception as fault:
+                abandon_phase(loop, depth, fault)
+                span = None
+            result = function(*args, **kwargs)
+            if span is not None:
+                if on_result is not None:
+                    on_result(span, result)
+                end_phase(loop)
             return result
-        except KeyboardInterrupt:
-            recover()
+        except BaseException as error:
+            unwind(loop, depth, error)
             raise
 
     return wrapper
 
 
 @never_compile
-def begin_phase(phase_for: Callable[[Any, Any], _Phase | None], first: Any, second: Any) -> _Phase | None:
-    try:
-        return phase_for(first, second)
-    except Exception:
-        report_fault("starting a phase")
-        return None
-
-
-@never_compile
-def end_phase(span: OpenPhase | Block, error: BaseException | None) -> None:
-    span.close(error)
+def abandon_phase(loop: Loop, depth: int, fault: Exception) -> None:
+    """Call it from `except Exception:` when beginning a phase has failed."""
+    report_fault("starting a phase")
+    unwind(loop, depth, fault)
 
 
 @never_compile
@@ -97,8 +100,8 @@ def wrap_inside(patches: Patches, decorated: Any, make_wrapper: Callable[[Functi
     """
     cell = wrapped_cell(decorated)
     original = cell.cell_contents
-    if type(original) is not _StandIn:
-        cell.cell_contents = _StandIn(original, transparent(make_wrapper(original)))
+    if type(original) is not _EqualWrapper:
+        cell.cell_contents = _EqualWrapper(original, transparent(make_wrapper(original)))
         patches.on_undo(lambda: setattr(cell, "cell_contents", original))
 
 
@@ -110,7 +113,7 @@ def wrapped_cell(decorated: Any) -> CellType:
     return cell
 
 
-class _StandIn:
+class _EqualWrapper:
     """Equal to the function that it replaces, since `fully_shard` keys each module's state by that."""
 
     def __init__(self, original: Function, wrapper: Function) -> None:

@@ -16,19 +16,21 @@ from typing import Any
 
 from torch import serialization
 
-from otel_torch import _compiling
-from otel_torch._compiling import transparent
-from otel_torch._finished import Site
+from otel_torch._common import compiling
+from otel_torch._common.caching import cached
+from otel_torch._common.compiling import transparent
+from otel_torch._common.names import Cause
+from otel_torch._common.spans import SpanTemplate
+from otel_torch._config.parsers import without_credentials
+from otel_torch._config.settings import HookSettings
 from otel_torch._hooks.calls import Function, guarded, spanning, wrap_inside
 from otel_torch._hooks.patches import Patches
-from otel_torch._hooks.pauses import holds_up_training, pause, pause_site
-from otel_torch._names import Cause
-from otel_torch._settings import HookSettings
-from otel_torch._tracing.spans import HostSpan
-from otel_torch._tracing.tracer import this_thread
-from otel_torch._values import without_credentials
+from otel_torch._hooks.pauses import holds_up_training, pause, pause_template
+from otel_torch._recording.context import current_span
+from otel_torch._recording.loop import this_thread
+from otel_torch._recording.spans import Block
 
-_SITES = {name: pause_site(f"torch.{name}", Cause.CHECKPOINT) for name in ("save", "load")}
+_TEMPLATES = {name: pause_template(f"torch.{name}", Cause.CHECKPOINT) for name in ("save", "load")}
 # These call `torch.save` for each tensor that is pickled, and for each in a distributed checkpoint.
 _SERIALISERS = ("torch.storage", "torch.distributed.")
 
@@ -36,7 +38,7 @@ _SERIALISERS = ("torch.storage", "torch.distributed.")
 def install(patches: Patches, settings: HookSettings) -> None:
     def wrap_opening(open_file: Function) -> Function:
         def wrapper(file: Any, *args: Any, **kwargs: Any) -> Any:
-            if _compiling.is_dynamo_compiling():
+            if compiling.is_dynamo_compiling():
                 return open_file(file, *args, **kwargs)
             span = guarded(_of_file, sys._getframe(1), file) if patches.active else None
             if span is None:
@@ -47,8 +49,8 @@ def install(patches: Patches, settings: HookSettings) -> None:
 
     def wrap_distributed(module: Any, *names: str) -> None:
         for name in names:
-            site = pause_site(f"dcp.{name}", Cause.CHECKPOINT)
-            span_for = lambda _, kwargs, site=site: _of_distributed(site, kwargs)  # noqa: E731
+            template = pause_template(f"dcp.{name}", Cause.CHECKPOINT)
+            span_for = lambda _, kwargs, template=template: _of_distributed(template, kwargs)  # noqa: E731
             wrap_inside(patches, getattr(module, name), spanning(patches, span_for))
 
     patches.wrap(serialization, "_open_zipfile_writer", wrap_opening)
@@ -67,23 +69,35 @@ def _opened_in(
         yield opened
 
 
-def _of_file(opener: FrameType, file: object) -> HostSpan | None:
-    site = _SITES.get(opener.f_code.co_name)
-    if site is None or opener.f_globals is not vars(serialization):
+def _of_file(opener: FrameType, file: object) -> Block | None:
+    template = _TEMPLATES.get(opener.f_code.co_name)
+    if template is None or opener.f_globals is not vars(serialization):
         return None
     if opener.f_back and opener.f_back.f_globals.get("__name__", "").startswith(_SERIALISERS):
         return None
-    return _checkpoint(site, getattr(file, "name", None) if isinstance(file, io.IOBase) else file)
+    return _checkpoint(template, getattr(file, "name", None) if isinstance(file, io.IOBase) else file)
 
 
-def _of_distributed(site: Site, kwargs: dict[str, Any]) -> HostSpan | None:
+def _of_distributed(template: SpanTemplate, kwargs: dict[str, Any]) -> Block | None:
     storage = kwargs.get("storage_writer") or kwargs.get("storage_reader")
-    return _checkpoint(site, kwargs.get("checkpoint_id") or getattr(storage, "path", None))
+    return _checkpoint(template, kwargs.get("checkpoint_id") or getattr(storage, "path", None))
 
 
-def _checkpoint(site: Site, path: object) -> HostSpan | None:
+def checkpoint_pause(name: str, path: object) -> Block | None:
+    """For a framework's own method. One that calls another of the same name is still one pause."""
+    template, current = _framework_template(name), current_span()
+    is_inside_itself = isinstance(current, Block) and current.template is template
+    return None if is_inside_itself else _checkpoint(template, path)
+
+
+@cached
+def _framework_template(name: str) -> SpanTemplate:
+    return pause_template(name, Cause.CHECKPOINT)
+
+
+def _checkpoint(template: SpanTemplate, path: object) -> Block | None:
     # What a dataset loads is data, and what a model offloads is part of its forward or backward.
-    if this_thread.nested or not holds_up_training():
+    if this_thread.loop.nested or not holds_up_training():
         return None
     where = os.fsdecode(path) if isinstance(path, (str, os.PathLike)) else ""
-    return pause(site, without_credentials(where) if "://" in where else where)
+    return pause(template, without_credentials(where) if "://" in where else where)

@@ -10,18 +10,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from otel_torch import _names
-from otel_torch._compiling import never_compile
+from otel_torch._common import names
+from otel_torch._common.compiling import never_compile
+from otel_torch._common.names import Cause
+from otel_torch._config.settings import HookSettings
 from otel_torch._hooks.calls import Function, guarded, spanning
 from otel_torch._hooks.patches import Patches
-from otel_torch._hooks.pauses import pause, pause_site, set_detail
-from otel_torch._names import Cause
-from otel_torch._settings import HookSettings
-from otel_torch._tracing.context import SPAN_KEY, get_context
-from otel_torch._tracing.spans import HostSpan
+from otel_torch._hooks.pauses import pause, pause_template, set_detail
+from otel_torch._recording.context import current_span
+from otel_torch._recording.spans import Block
 
-_COMPILE = pause_site("compile", Cause.COMPILE)
-_RECOMPILE = pause_site("recompile", Cause.COMPILE)
+_COMPILE = pause_template("compile", Cause.COMPILE)
+_RECOMPILE = pause_template("recompile", Cause.COMPILE)
 # Work that is put off until a graph first runs, by the name of dynamo's trigger.
 _DEFERRED = {"LAZY_BACKWARD": "the backward graph", "CUDAGRAPH_RECORDING": "recording a CUDA graph"}
 
@@ -57,7 +57,7 @@ def install(patches: Patches, settings: HookSettings) -> None:
     patches.when_imported("torch._dynamo.callback", in_callback)
 
 
-def _compiling_frame(args: tuple[Any, ...], kwargs: dict[str, Any]) -> HostSpan | None:
+def _compiling_frame(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Block | None:
     code = args[0] if args else kwargs["code"]
     span = pause(_COMPILE, f"{code.co_name} at {os.path.basename(code.co_filename)}:{code.co_firstlineno}")
     if span is not None:
@@ -68,14 +68,14 @@ def _compiling_frame(args: tuple[Any, ...], kwargs: dict[str, Any]) -> HostSpan 
 
 def _explain(reasons: list[str]) -> None:
     """Dynamo has just worked out why it must compile again, as in `0/1: tensor 'x' size mismatch ...`."""
-    span = get_context().get(SPAN_KEY)
-    if type(span) is HostSpan and span.record.site is _COMPILE:
-        span.record.site = _RECOMPILE
-        if reasons and span.record.attributes:
+    span = current_span()
+    if isinstance(span, Block) and span.template is _COMPILE:
+        span.template = _RECOMPILE
+        if reasons and span.attributes:
             reason = reasons[0].partition("\n")[0].split(": ", 1)[-1].partition("  # ")[0].strip()
-            set_detail(span, f"{span.record.attributes[_names.PAUSE_DETAIL]}: {reason}")
+            set_detail(span, f"{span.attributes[names.PAUSE_DETAIL]}: {reason}")
 
 
-def _deferred(trigger: Any) -> HostSpan | None:
+def _deferred(trigger: Any) -> Block | None:
     detail = _DEFERRED.get(trigger.name)
     return pause(_COMPILE, detail) if detail else None

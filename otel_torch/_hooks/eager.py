@@ -19,12 +19,8 @@ def is_tracing() -> bool:
     return bool(_dispatch_modes()) and any(torch._C._get_dispatch_mode(mode) for mode in _TRACING_MODES)
 
 
-def in_backward() -> bool:
-    return _graph_task() != -1
-
-
 def is_plain_call() -> bool:
-    """Neither of those two, in one call."""
+    """Neither under a tracer nor inside a backward."""
     if _graph_task() != -1:
         return False
     may_trace = _compiler.get("_is_compiling_flag", True) or _is_jit_tracing() or _dispatch_modes()

@@ -4,32 +4,29 @@ from __future__ import annotations
 
 import atexit
 import builtins
-import contextlib
 import functools
 import inspect
 import multiprocessing
 import sys
-import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from otel_torch._cluster.identity import is_starting_child
-from otel_torch._compiling import transparent
-from otel_torch._faults import report_fault, warn_once
-from otel_torch._hooks.data import as_fetch
+from otel_torch._common.faults import report_fault, warn_once
+from otel_torch._common.imports import when_imported
+from otel_torch._common.interrupts import when_freed
+from otel_torch._common.names import Phase
+from otel_torch._config.parsers import SpanTarget
+from otel_torch._config.settings import HookSettings
 from otel_torch._hooks.patches import Patches
-from otel_torch._imports import when_imported
-from otel_torch._names import Phase
-from otel_torch._settings import HookSettings
-from otel_torch._tracing.decorator import traced
-from otel_torch._tracing.tracer import process
-from otel_torch._values import SpanTarget
+from otel_torch._hooks.sources import BatchSources
+from otel_torch._recording.decorator import traced
+from otel_torch._recording.tracer import process
 
 
 def install(patches: Patches, settings: HookSettings) -> None:
-    missing = set(settings.spans)
+    missing, sources = set(settings.spans), BatchSources(patches)
 
     def report() -> None:
         # A launcher or a loader's worker need not have them.
@@ -39,7 +36,7 @@ def install(patches: Patches, settings: HookSettings) -> None:
 
     def attempt(target: SpanTarget, module: ModuleType) -> None:
         try:
-            if patches.active and _patch(target, module, patches):
+            if patches.active and target in missing and _patch(target, module, patches, sources):
                 missing.discard(target)
         except Exception:
             report_fault(f"tracing {target.module}:{target.qualname}")
@@ -49,8 +46,15 @@ def install(patches: Patches, settings: HookSettings) -> None:
         undefined = isinstance(vars(module).get(name, _NotYetDefined()), _NotYetDefined)
         if undefined and _is_running(module) and not hasattr(builtins, name):
             _when_defined(module, name, lambda: attempt(target, module), patches)
+            if getattr(module.__spec__, "_initializing", False):
+                patches.when_imported(target.module, functools.partial(look_again, target, name))
         else:
             attempt(target, module)
+
+    def look_again(target: SpanTarget, name: str, module: ModuleType) -> None:
+        """No statement defines a name that is exported lazily, and what holds its place would hide it."""
+        _stop_holding(module, name)
+        attempt(target, module)
 
     for target in settings.spans:
         main = sys.modules["__mp_main__" if is_starting_child() else "__main__"]
@@ -74,15 +78,21 @@ class _NotYetDefined:
 def _when_defined(module: ModuleType, name: str, callback: Callable[[], None], patches: Patches) -> None:
     """Unlike a trace function, this costs the script nothing and leaves debuggers alone."""
     held = vars(module).setdefault(name, _NotYetDefined())
-    weakref.finalize(held, callback).atexit = False
-    patches.on_undo(lambda: isinstance(vars(module).get(name), _NotYetDefined) and vars(module).pop(name))
+    when_freed(held, callback)
+    patches.on_undo(lambda: _stop_holding(module, name))
 
 
-def _patch(target: SpanTarget, module: ModuleType, patches: Patches) -> bool:
+def _stop_holding(module: ModuleType, name: str) -> None:
+    if isinstance(vars(module).get(name), _NotYetDefined):
+        del vars(module)[name]
+
+
+def _patch(target: SpanTarget, module: ModuleType, patches: Patches, sources: BatchSources) -> bool:
     *path, name = target.qualname.split(".")
     try:
         owner = functools.reduce(getattr, path, module)
-        original = inspect.getattr_static(owner, name)
+        # A package may export the name lazily, through its `__getattr__`.
+        original = getattr(owner, name) if inspect.ismodule(owner) else inspect.getattr_static(owner, name)
     except AttributeError:
         return False
     function = original.__func__ if isinstance(original, (staticmethod, classmethod)) else original
@@ -90,7 +100,7 @@ def _patch(target: SpanTarget, module: ModuleType, patches: Patches) -> bool:
         # Whoever uses a class or a callable object needs more of it than its call.
         warn_once("%s:%s is not a function, so it has no spans", target.module, target.qualname)
         return True
-    wrapper = _as_data(function, patches) if target.name == Phase.DATA else traced(target.name)(function)
+    wrapper = sources.as_data(function) if target.name == Phase.DATA else traced(target.name)(function)
     for method in ("cache_clear", "cache_info"):
         if hasattr(function, method):
             setattr(wrapper, method, getattr(function, method))
@@ -100,21 +110,3 @@ def _patch(target: SpanTarget, module: ModuleType, patches: Patches) -> bool:
         if type(other) is ModuleType and vars(other).get(name) is original:
             patches.set(other, name, wrapper)
     return True
-
-
-def _as_data(function: Any, patches: Patches) -> Any:
-    if not inspect.isgeneratorfunction(function):
-        return functools.update_wrapper(transparent(as_fetch(function, patches, False)), function)
-    fetch = transparent(as_fetch(lambda batches, sent: batches.send(sent), patches, True))
-
-    @functools.wraps(function)
-    def each_batch(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        with contextlib.closing(function(*args, **kwargs)) as batches:
-            sent = None
-            while True:
-                try:
-                    sent = yield fetch(batches, sent)
-                except StopIteration as stop:
-                    return stop.value
-
-    return transparent(each_batch)

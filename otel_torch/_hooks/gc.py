@@ -6,69 +6,71 @@ even under one of our locks: the callback takes none, starts nothing and leaves 
 
 from __future__ import annotations
 
+import functools
 import gc
-from operator import attrgetter
-from threading import get_ident
 from time import monotonic_ns
+from typing import Any
 
-from otel_torch import _names
-from otel_torch._compiling import never_compile
-from otel_torch._faults import report_fault
+from otel_torch._common import names
+from otel_torch._common.compiling import never_compile
+from otel_torch._common.faults import report_fault
+from otel_torch._common.interrupts import as_callback
+from otel_torch._common.names import Cause
+from otel_torch._config.settings import HookSettings
 from otel_torch._hooks.patches import Patches
-from otel_torch._hooks.pauses import pause_site
-from otel_torch._names import Cause, Kind
-from otel_torch._settings import HookSettings
-from otel_torch._tracing.context import SPAN_KEY, get_context
-from otel_torch._tracing.live import LiveSpan
-from otel_torch._tracing.loop import Loop
-from otel_torch._tracing.records import Parent
-from otel_torch._tracing.tracer import Tracer, process
+from otel_torch._hooks.pauses import pause_template
+from otel_torch._recording import events
+from otel_torch._recording.context import current_span
+from otel_torch._recording.events import LoopEvent
+from otel_torch._recording.live_span import LiveSpan
+from otel_torch._recording.loop import this_thread
+from otel_torch._recording.tracer import Tracer, process
 
 # Young collections take a fraction of this, and a full one with torch imported ten times as long.
 _THRESHOLD_NS = 5_000_000
-# A loop's last step stays open. This long after its last phase, a collection is no longer held against it.
-_IDLE_NS = 1_000_000_000
-_SITE = pause_site("gc", Cause.GC)
+_TEMPLATE = pause_template("gc", Cause.GC)
 
 
 def install(patches: Patches, settings: HookSettings) -> None:
+    details: dict[str, dict[str, int]] = {}  # by the collector's phase, "start" or "stop"
     start = 0
 
     @never_compile
-    def on_collection(phase: str, info: dict[str, int]) -> None:
+    def on_collection() -> None:
         nonlocal start
-        if phase == "start":
+        if details.pop("start", None):
             start = monotonic_ns()
-        elif monotonic_ns() - start > _THRESHOLD_NS and start and (tracer := process.tracer):
-            _record(tracer, start, info["generation"])
+        elif (detail := details.pop("stop", None)) and start and monotonic_ns() - start > _THRESHOLD_NS:
+            _record(process.tracer, start, detail["generation"])
+
+    # The collector passes a phase and its details, and a callback that loses no interrupt takes neither. So
+    # the first callback stores them. The second is `getattr(hook, phase, details)`, which calls ours.
+    hook = type("Hook", (), {"__getattr__": staticmethod(as_callback(on_collection))})()
+    ours: list[Any] = [details.__setitem__, functools.partial(getattr, hook)]
 
     def remove() -> None:
-        gc.callbacks[:] = [callback for callback in gc.callbacks if callback is not on_collection]
+        gc.callbacks[:] = [callback for callback in gc.callbacks if not any(callback is own for own in ours)]
 
-    gc.callbacks.append(on_collection)
+    gc.callbacks.extend(ours)
     patches.on_undo(remove)
 
 
-def _record(tracer: Tracer, start: int, generation: int) -> None:
+def _record(tracer: Tracer | None, start: int, generation: int) -> None:
+    """Put the pause in what it held up: the training loop, or else this thread's own span."""
+    if tracer is None:
+        return
     try:
-        if (parent := _interrupted(tracer, start)) is not None:
-            record = tracer.begin(_SITE, parent, (start, None))
-            record.attributes = {_names.PAUSE_DETAIL: f"generation {generation}"}
-            tracer.finish(record)
+        span = LiveSpan(_TEMPLATE, start)
+        span.attributes, span.end_ns = {names.PAUSE_DETAIL: f"generation {generation}"}, monotonic_ns()
+        current, loop = current_span(), tracer.latest_loop
+        if isinstance(current, LiveSpan) and current.start_ns and not current.end_ns:
+            span.parent = current
+        if loop is not None and not (span.parent and loop is this_thread.loop):
+            if (inside := loop.innermost) is None:
+                tracer.log.append(LoopEvent(events.COLLECTION, None, loop, span, span.parent))
+                return
+            span.parent = inside
+        if span.parent is not None:
+            tracer.log.append(span)
     except Exception:
         report_fault("tracing a garbage collection")
-
-
-def _interrupted(tracer: Tracer, start: int) -> Parent:
-    """What the collection held up. Outside all our spans and steps it is not worth a trace."""
-    current = get_context().get(SPAN_KEY)
-    own = current.record if isinstance(current, LiveSpan) and current.record in tracer.open else None
-    loop = next((loop for loop in tracer.loops if _is_busy(loop, start)), None)
-    if loop is None or (own is not None and loop.thread.ident == get_ident()):
-        return own
-    phases = [record for record in tracer.open.copy() if record.site.kind == Kind.PHASE]
-    return max(phases, key=attrgetter("start")) if phases else loop.place_pause()
-
-
-def _is_busy(loop: Loop, now: int) -> bool:
-    return loop.under_way or (loop.expects_step and now - loop.passes.last_end < _IDLE_NS)

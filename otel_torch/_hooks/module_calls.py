@@ -4,56 +4,68 @@ from __future__ import annotations
 
 from torch import fx, is_grad_enabled, nn
 
-from otel_torch import _names
-from otel_torch._caching import cached
-from otel_torch._finished import Site
-from otel_torch._hooks.batches import note_batch
+from otel_torch._common import names
+from otel_torch._common.caching import cached
+from otel_torch._common.compiling import never_compile
+from otel_torch._common.interrupts import WeakKeyDict
+from otel_torch._common.names import Kind, Phase
+from otel_torch._common.spans import SpanTemplate
+from otel_torch._hooks.batches import note_inputs
 from otel_torch._hooks.eager import is_plain_call
 from otel_torch._hooks.wrappers import class_name, unwrap, wrapped_child
-from otel_torch._names import Kind, Phase
-from otel_torch._tracing.phases import PhaseSpan, begin_call, current_loop
+from otel_torch._recording import events
+from otel_torch._recording.live_span import LiveSpan
+from otel_torch._recording.loop import Loop
+from otel_torch._recording.phases import begin_phase, tracer_for
 
-_LOSS = Phase.LOSS
+# Modules whose calls a framework's hook has given another phase, such as a reference model.
+named_modules: WeakKeyDict[nn.Module, SpanTemplate] = WeakKeyDict()
 
 
-def span_of_call(module: nn.Module, inputs: object) -> PhaseSpan | None:
-    site = _plain_site(type(module)) or _special_site(module)
+@never_compile
+def begin_call(loop: Loop, module: nn.Module, inputs: object) -> LiveSpan | None:
+    template, inner = _plain_template(type(module)), module
+    if template is None:
+        inner = unwrap(module)
+        template = _special_template(inner)
     # A DataParallel's replica is part of another call.
-    if site is None or "_is_replica" in module.__dict__ or not is_plain_call():
+    if template is None or "_is_replica" in module.__dict__ or not is_plain_call():
         return None
-    loop = current_loop()
-    if loop is None:
+    tracer = tracer_for(loop)
+    if tracer is None:
         return None
-    if site.name is _LOSS:
-        return begin_call(loop, site, False, False)
-    training = module.training
-    if not is_grad_enabled():
-        return begin_call(loop, site, False, not training)
-    span = begin_call(loop, site, training, False)
-    if training and loop.pending is not None and not loop.pending.fetches:
-        note_batch(loop, inputs)
+    # DeepSpeed's `eval()` changes only the module that it wraps.
+    training = module.training and inner.training
+    if not (training and is_grad_enabled()) and named_modules:
+        template = named_modules.get(module) or template
+    if template.name is Phase.LOSS or training != is_grad_enabled():
+        return begin_phase(tracer, loop, template, events.CALL)
+    if not training:
+        return begin_phase(tracer, loop, template, events.INFERENCE)
+    span = begin_phase(tracer, loop, template, events.FORWARD)
+    if not loop.is_fed:
+        note_inputs(span, inputs)
     return span
 
 
 @cached
-def _plain_site(kind: type) -> Site | None:
+def _plain_template(kind: type) -> SpanTemplate | None:
     """None for a class whose instances have to be looked at."""
     is_lightning = hasattr(kind, "automatic_optimization")
     is_special = is_lightning or wrapped_child(kind) or issubclass(kind, fx.GraphModule)
-    return None if is_special else _site(kind)
+    return None if is_special else _template(kind)
 
 
-def _special_site(module: nn.Module) -> Site | None:
-    inner = unwrap(module)
+def _special_template(inner: nn.Module) -> SpanTemplate | None:
     if isinstance(inner, fx.GraphModule) and "compile_subgraph_reason" in vars(inner):
         return None  # part of a compiled function's call
     # Under Lightning's manual optimization the call holds the whole step. Its children are the phases.
     if vars(inner).get("_automatic_optimization") is False and is_grad_enabled():
         return None
-    return _site(type(inner))
+    return _template(type(inner))
 
 
 @cached
-def _site(kind: type) -> Site:
+def _template(kind: type) -> SpanTemplate:
     name = Phase.LOSS if issubclass(kind, nn.modules.loss._Loss) else Phase.FORWARD
-    return Site(name, Kind.PHASE, {_names.MODULE_CLASS: class_name(kind)})
+    return SpanTemplate(name, Kind.PHASE, {names.MODULE_CLASS: class_name(kind)})

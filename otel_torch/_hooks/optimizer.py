@@ -14,11 +14,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from otel_torch._compiling import transparent
+from otel_torch._common.compiling import transparent
+from otel_torch._config.settings import HookSettings
 from otel_torch._hooks.calls import Function, as_phase, wrap_inside, wrapped_cell
 from otel_torch._hooks.patches import Patches
-from otel_torch._hooks.updates import count_from, span_of_scaler, span_of_step
-from otel_torch._settings import HookSettings
+from otel_torch._hooks.updates import begin_scaler_step, begin_step, count_from
+from otel_torch._recording.tracer import process
 
 
 def install(patches: Patches, settings: HookSettings) -> None:
@@ -48,12 +49,12 @@ def install(patches: Patches, settings: HookSettings) -> None:
     hooking = transparent(wrap_hooking(Optimizer.profile_hook_step))
     patches.set(Optimizer, "profile_hook_step", staticmethod(hooking))
     patches.wrap(Optimizer, "load_state_dict", wrap_loading)
-    patches.wrap(torch.amp.GradScaler, "step", lambda step: as_phase(step, patches, span_of_scaler))
+    patches.wrap(torch.amp.GradScaler, "step", lambda step: as_phase(step, patches, begin_scaler_step))
 
 
 def as_update(step: Function, patches: Patches) -> Function:
     """Make each call an `optimizer` phase. The optimizer is the first argument."""
-    return as_phase(step, patches, span_of_step)
+    return as_phase(step, patches, begin_step)
 
 
 def _subclasses(kind: type[Optimizer]) -> Iterator[type[Optimizer]]:
@@ -63,6 +64,8 @@ def _subclasses(kind: type[Optimizer]) -> Iterator[type[Optimizer]]:
 
 
 def _patch_inside(hooked: Any, patches: Patches) -> None:
+    # torch hooks a class when its first optimizer is made.
+    process.has_optimizer = True
     # A subclass may claim to be hooked, to be left alone.
     with contextlib.suppress(AttributeError):
         wrap_inside(patches, hooked, lambda step: as_update(step, patches))

@@ -2,48 +2,63 @@
 
 from __future__ import annotations
 
-import threading
-
-from otel_torch import _names
-from otel_torch._attributes import clean_text
-from otel_torch._finished import Site
-from otel_torch._names import Kind
-from otel_torch._tracing.context import SPAN_KEY, get_context
-from otel_torch._tracing.phases import automatic_tracer
-from otel_torch._tracing.placing import find_parent
-from otel_torch._tracing.spans import HostSpan
-from otel_torch._tracing.tracer import this_thread
+from otel_torch._common import names
+from otel_torch._common.attributes import clean_text
+from otel_torch._common.names import Kind
+from otel_torch._common.spans import SpanTemplate
+from otel_torch._recording import events
+from otel_torch._recording.context import current_span
+from otel_torch._recording.device import HOST
+from otel_torch._recording.events import LoopEvent
+from otel_torch._recording.loop import this_thread
+from otel_torch._recording.setup import open_setup
+from otel_torch._recording.spans import Block
+from otel_torch._recording.stand_in import StandIn
+from otel_torch._recording.starting import parent_from
+from otel_torch._recording.tracer import active_for_hooks, in_backward
 
 # A detail is for reading at a glance, and a report repeats it.
 _MAX_DETAIL = 400
 
 
-def pause_site(name: str, cause: str) -> Site:
-    return Site(name, Kind.PAUSE, {_names.PAUSE_CAUSE: cause})
+def pause_template(name: str, cause: str) -> SpanTemplate:
+    return SpanTemplate(name, Kind.PAUSE, {names.PAUSE_CAUSE: cause})
 
 
-def pause(site: Site, detail: str | None) -> HostSpan | None:
-    tracer = automatic_tracer()
+class _Pause(Block):
+    """With no span current, it goes wherever the thread's loop is, or into the trace that begins next."""
+
+    device = HOST
+
+    def log(self, current: object) -> None:
+        loop, tracer = this_thread.loop, self.tracer
+        is_in_loop = type(current) is StandIn and current.loop is loop and tracer.detecting
+        if is_in_loop or (parent_from(current) is None and loop.last and not (loop.phases or in_backward())):
+            tracer.log.append(LoopEvent(events.PAUSE, None, loop, self, current))
+        else:
+            super().log(current)
+
+
+def pause(template: SpanTemplate, detail: str | None) -> Block | None:
+    tracer = active_for_hooks()
     if tracer is None:
         return None
-    parent = find_parent(tracer, get_context().get(SPAN_KEY))
-    if parent is None and (setup := tracer.setup):
-        span = setup.add(site)
+    setup = open_setup(tracer)
+    is_in_step = this_thread.loop.last in events.MID_STEP_KINDS or in_backward()
+    if setup is not None and not is_in_step and parent_from(current_span()) is None:
+        span = setup.add(template)
     else:
-        loop = this_thread.loop
-        if parent is None and loop is not None and loop.tracer is tracer:
-            parent = loop.place_pause()
-        span = HostSpan(tracer, site, parent)
+        span = _Pause(tracer, template)
     if detail:
         set_detail(span, detail)
     return span
 
 
-def set_detail(span: HostSpan, detail: str) -> None:
-    span.record.attributes = {_names.PAUSE_DETAIL: clean_text(detail, _MAX_DETAIL)}
+def set_detail(span: Block, detail: str) -> None:
+    span.attributes = {names.PAUSE_DETAIL: clean_text(detail, _MAX_DETAIL)}
 
 
 def holds_up_training() -> bool:
     """False on a thread that saves or loads in the background."""
     loop = this_thread.loop
-    return threading.current_thread() is threading.main_thread() or (loop is not None and loop.expects_step)
+    return loop.last is not None if loop.is_handler else loop.uses_device

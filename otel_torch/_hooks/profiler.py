@@ -10,34 +10,38 @@ from typing import Any
 import torch
 from torch.autograd import profiler
 
-from otel_torch._faults import report_fault
+from otel_torch._common.faults import report_fault
+from otel_torch._common.names import Kind
+from otel_torch._config.settings import HookSettings
 from otel_torch._hooks.patches import Patches
-from otel_torch._settings import HookSettings
-from otel_torch._tracing.tracer import process
+from otel_torch._recording.live_span import LiveSpan
+from otel_torch._recording.tracer import process
 
 
 def install(patches: Patches, settings: HookSettings) -> None:
     """torch tells its Python side when recording starts and stops, so a span pays nothing otherwise."""
     named_range = torch._C._profiler._RecordFunctionFast
-    unended: dict[Range, Any] = {}
+    unended: dict[LiveSpan, Any] = {}
 
-    class Range:
-        def __init__(self, name: str) -> None:
-            entered = named_range(name)
+    def begin_range(span: LiveSpan) -> None:
+        if span.template.kind != Kind.RANK:
+            entered = named_range(span.template.name)
             entered.__enter__()
-            unended[self] = entered
+            unended[span] = entered
+            span.on_leave = (end_range, *span.on_leave)
 
-        def __exit__(self, *_: object) -> None:
-            if (entered := unended.pop(self, None)) is not None:
-                entered.__exit__(None, None, None)
+    def end_range(span: LiveSpan) -> None:
+        if (entered := unended.pop(span, None)) is not None:
+            entered.__exit__(None, None, None)
 
     def follow(recording: bool) -> None:
-        process.profiler = Range if recording and patches.active else None
+        others = tuple(listener for listener in process.on_enter if listener is not begin_range)
+        process.on_enter = (begin_range, *others) if recording and patches.active else others
         if not recording:
             # A span may enclose `profiler.step()`. Ending its range during a later recording would
             # have torch write to the earlier one's memory, which it has freed.
-            for each in list(unended):
-                each.__exit__()
+            for span in list(unended):
+                end_range(span)
 
     def wrap(set_enabled: Any) -> Any:
         def wrapper(enable: bool) -> None:

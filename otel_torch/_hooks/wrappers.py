@@ -1,11 +1,11 @@
-"""Sees through the modules that torch wraps a user's in."""
+"""Sees through the modules that torch and DeepSpeed wrap a user's in."""
 
 from __future__ import annotations
 
 from torch import nn
 
-from otel_torch._attributes import MAX_NAME, clean_text
-from otel_torch._caching import cached
+from otel_torch._common.attributes import MAX_NAME, clean_text
+from otel_torch._common.caching import cached
 
 # By name, so that none has to be imported: each wrapper's class, and the child that it wraps.
 _WRAPPERS = {
@@ -14,6 +14,7 @@ _WRAPPERS = {
     "OptimizedModule": "_orig_mod",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "ActivationWrapper": "_checkpoint_wrapped_module",
+    "DeepSpeedEngine": "module",
 }
 
 
@@ -26,7 +27,7 @@ def unwrap(module: nn.Module) -> nn.Module:
 @cached
 def wrapped_child(kind: type) -> str | None:
     """The name of the child that this class of module only wraps."""
-    ours = (base.__name__ for base in kind.__mro__ if base.__module__.startswith("torch."))
+    ours = (base.__name__ for base in kind.__mro__ if base.__module__.startswith(("torch.", "deepspeed.")))
     return next((_WRAPPERS[name] for name in ours if name in _WRAPPERS), None)
 
 

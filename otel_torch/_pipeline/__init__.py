@@ -1,1 +1,1 @@
-"""What runs behind the training thread: records are resolved, gathered by trace, thinned and handed on."""
+"""The background thread: it gathers finished spans by trace, adds them up, samples them and hands them on."""

@@ -1,6 +1,7 @@
-"""The background thread between the tracer and delivery.
+"""The background thread between the event log and export.
 
-It owns the assembler and all behind it. Other threads only post a request and wait for it, within a deadline.
+It owns the assembler and all behind it, and makes no CUDA call. Other threads only post a request and wait
+for it, within a deadline.
 """
 
 from __future__ import annotations
@@ -10,17 +11,17 @@ import time
 from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
 
-from otel_torch._export.delivery import Delivery
-from otel_torch._export.sink import seconds_until
-from otel_torch._faults import report_fault
-from otel_torch._names import Fallback
-from otel_torch._pacing import Pacer
-from otel_torch._pipeline.assembler import Assembler
-from otel_torch._pipeline.release import Observer, Releaser
-from otel_torch._pipeline.stalls import StallWatch
-from otel_torch._tracing.tracer import Tracer
+from otel_torch._clocks.wall import WallClock
+from otel_torch._common.faults import report_fault
+from otel_torch._common.names import Fallback
+from otel_torch._common.pacing import Pacer
+from otel_torch._export.fanout import ExportFanout
+from otel_torch._export.threads import seconds_until
+from otel_torch._pipeline.assembler import TraceAssembler
+from otel_torch._pipeline.batch_builder import BatchBuilder, Observer
+from otel_torch._steps.reader import LogReader
 
 # Each tick costs a millisecond of CPU in all. This is often enough that a kill loses under a second of steps.
 _TICK_S = 0.5
@@ -28,61 +29,62 @@ _TICK_S = 0.5
 _EAGER_TICK_S = 0.002
 
 
-class _Request(NamedTuple):
-    made: int
-    deadline: float
-    stop: bool
-    done: threading.Event
-    outcome: list[bool]
+@dataclass(eq=False)
+class _Request:
+    flush: bool
+    # Until when it waits for the device.
+    device_deadline: float = 0.0
+    stop: bool = False
+    made: int = field(default_factory=lambda: time.monotonic_ns())
+    done: threading.Event = field(default_factory=threading.Event)
+    succeeded: bool = False
 
 
 class Pipeline:
     def __init__(
-        self, tracer: Tracer, delivery: Delivery, observers: Sequence[Observer], left_out: Counter[str]
+        self,
+        reader: LogReader,
+        wall: WallClock,
+        fanout: ExportFanout,
+        observers: Sequence[Observer],
+        left_out: Counter[str],
     ) -> None:
-        self._tracer = tracer
-        self._delivery = delivery
+        self._fanout = fanout
         self._pacer = Pacer()
-        self._releaser = Releaser(tracer, observers, left_out, self._pacer)
-        self._assembler = Assembler(tracer, self._releaser, self._pacer, delivery.shed)
-        self._stalls = StallWatch(tracer)
+        self._builder = BatchBuilder(reader.tracer, reader.ids, wall, observers, left_out, self._pacer)
+        self._assembler = TraceAssembler(reader, self._builder, self._pacer, fanout.shed)
         self._requests: deque[_Request] = deque()
         self._wake = threading.Event()
-        # Held while spans are in neither the assembler's count nor delivery's.
-        self._working = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="otel-torch-pipeline", daemon=True)
         self._thread.start()
 
+    def catch_up(self, deadline: float) -> None:
+        """Do now what the next tick would do: hand on the traces that are complete."""
+        self._wait_for(_Request(flush=False), deadline)
+
     def drain(self, deadline: float) -> bool:
         """Hand on all that has finished. False if the device had not caught up by the deadline."""
-        return self._ask(deadline, deadline, stop=False)
+        return self._wait_for(_Request(flush=True, device_deadline=deadline), deadline)
+
+    def drain_soon(self) -> None:
+        """Like `drain`, but nobody waits, and nor does the pipeline for the device."""
+        self._post(_Request(flush=True))
 
     def stop(self, deadline: float) -> bool:
         """Like `drain`, but the device gets half the time. What it then holds goes on the host's clock."""
-        stopped = self._ask((time.monotonic() + deadline) / 2, deadline, stop=True)
+        stopped = self._wait_for(_Request(True, (time.monotonic() + deadline) / 2, stop=True), deadline)
         self._thread.join(seconds_until(deadline))
         return stopped
 
-    def stats(self) -> dict[str, Any]:
-        """Delivery's counts, with the spans that are still here counted as waiting."""
-        settled = self._working.acquire(timeout=1)
-        try:
-            stats, waiting = self._delivery.stats(), self._assembler.waiting()
-        finally:
-            if settled:
-                self._working.release()
-        stats["recorded"] += waiting
-        for counts in stats["destinations"].values():
-            counts["waiting"] += waiting
-        return stats
-
-    def _ask(self, device_deadline: float, deadline: float, stop: bool) -> bool:
-        if not self._thread.is_alive() or threading.current_thread() is self._thread:
-            return not self._assembler.waiting()
-        request = _Request(time.monotonic_ns(), device_deadline, stop, threading.Event(), [])
+    def _post(self, request: _Request) -> None:
         self._requests.append(request)
         self._wake.set()
-        return request.done.wait(seconds_until(deadline)) and all(request.outcome)
+
+    def _wait_for(self, request: _Request, deadline: float) -> bool:
+        if not self._thread.is_alive() or threading.current_thread() is self._thread:
+            return not self._thread.is_alive()
+        self._post(request)
+        return request.done.wait(seconds_until(deadline)) and request.succeeded
 
     def _run(self) -> None:
         running = True
@@ -91,42 +93,35 @@ class Pipeline:
             self._wake.clear()
             self._pacer.restart()
             requests = self._requests.copy()
-            with self._working:
-                self._tick(flushing=bool(requests))
-                for request in requests:
-                    if self._answer(request) and request.stop:
-                        running = False
+            is_whole = self._tick(flushing=any(request.flush for request in requests))
+            for request in requests:
+                if self._answer(request, is_whole) and request.stop:
+                    running = False
 
-    def _tick(self, flushing: bool) -> None:
+    def _tick(self, flushing: bool, is_last: bool = False) -> bool:
         # The guard raises in our own tests, which look at the count of faults.
         with suppress(Exception):
             try:
-                self._rest_ended_threads()
-                self._assembler.collect(flushing)
-                if not flushing and self._stalls.check(self._assembler.last_progress):
-                    self._assembler.collect(flushing=True)
-                batches, self._releaser.batches = self._releaser.batches, []
+                is_whole = self._assembler.collect(flushing)
+                if is_last:
+                    self._assembler.hand_back_open_spans()
+                    self._builder.add_unsampled_tail()
+                batches, self._builder.batches = self._builder.batches, []
                 if batches:
-                    self._delivery.submit(batches)
+                    self._fanout.submit(batches)
+                return is_whole
             except Exception:
                 report_fault("assembling spans")
+        return False
 
-    def _answer(self, request: _Request) -> bool:
-        behind = self._assembler.awaits_device(request.made)
-        if behind and time.monotonic() < request.deadline:
+    def _answer(self, request: _Request, is_whole: bool) -> bool:
+        is_behind = self._assembler.awaits_device(request.made)
+        if is_behind and time.monotonic() < request.device_deadline:
             return False
         if request.stop:
             self._assembler.give_up(Fallback.SHUTDOWN)
-            self._tick(flushing=True)
-        request.outcome.append(request.stop or not behind)
+            is_whole, is_behind = self._tick(flushing=True, is_last=True), False
+        request.succeeded = is_whole and not is_behind
         self._requests.remove(request)
         request.done.set()
         return True
-
-    def _rest_ended_threads(self) -> None:
-        tracer = self._tracer
-        if ended := [loop for loop in tracer.loops if not loop.is_alive]:
-            with tracer.lock:
-                tracer.loops = [loop for loop in tracer.loops if loop not in ended]
-                for loop in ended:
-                    loop.rest(final=True)

@@ -1,4 +1,4 @@
-"""What the callbacks share. The training thread runs all of it but `_Notes.attributes`, the pipeline's.
+"""What the callbacks share. The training thread runs all of it.
 
 A callback opens no step of its own. The hooks find the steps, as they do without it, and it adds what only
 the trainer knows. So nothing is traced twice, and an exception in the trainer leaves nothing open.
@@ -11,27 +11,29 @@ import time
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from otel_torch import _api, _compiling, _hooks, _names, _runtime, _values
-from otel_torch._compiling import never_compile, transparent
-from otel_torch._faults import report_fault
-from otel_torch._finished import Attributes
+from otel_torch import _api, _hooks, _runtime
+from otel_torch._clocks.scalars import read_later
+from otel_torch._common import compiling, names
+from otel_torch._common.compiling import never_compile, transparent
+from otel_torch._common.faults import report_fault
+from otel_torch._common.step_values import TRAINER_LOSS, Reading
+from otel_torch._config import parsers
+from otel_torch._config.settings import Option
 from otel_torch._hooks.calls import spanning
+from otel_torch._hooks.checkpoint import checkpoint_pause
 from otel_torch._hooks.patches import Patches
-from otel_torch._hooks.pauses import pause, pause_site
-from otel_torch._settings import Option
-from otel_torch._tracing.ending import rest_this_thread
-from otel_torch._tracing.steps import set_step
-from otel_torch._tracing.tracer import process, this_thread
-from otel_torch.integrations._readings import Reading, read_later
+from otel_torch._recording.ending import close_finished_step
+from otel_torch._recording.steps import set_step
+from otel_torch._recording.tracer import process
+from otel_torch._recording.values import log_values
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 SUMMARY_INTERVAL_S = 60.0
-_INTERVAL = Option("summary_interval", _values.seconds, "seconds above 0, or inf")
+_INTERVAL = Option("summary_interval", parsers.seconds, "seconds above 0, or inf")
 # Loggers draw a chart for each key, and some make a request for each.
-_LOGGED_COLUMNS = ("/mean_ms", "/p99_ms", "/share")
-_CHECKPOINT = pause_site("save_checkpoint", _names.Cause.CHECKPOINT)
+_LOGGED_COLUMNS = ("/mean_ms", "/p99_ms", "/share", "_per_s", "/mfu")
 
 
 def guarded(hook: Callable[_P, None]) -> Callable[_P, None]:
@@ -41,7 +43,7 @@ def guarded(hook: Callable[_P, None]) -> Callable[_P, None]:
     @functools.wraps(hook)
     @transparent
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> None:
-        if _compiling.is_dynamo_compiling():
+        if compiling.is_dynamo_compiling():
             return
         try:
             hook(*args, **kwargs)
@@ -57,23 +59,6 @@ def add_hooks() -> None:
         _api.instrument()
 
 
-class _Notes:
-    """One step's loss, as a share for each of its batches, and its learning rate."""
-
-    def __init__(self) -> None:
-        self.losses: list[Reading | None] = []
-        self.rate: Reading | None = None
-
-    def attributes(self) -> Attributes:
-        found = {}
-        shares = [reading and reading() for reading in self.losses]
-        if shares and None not in shares:
-            found[_names.LOSS] = sum(share or 0.0 for share in shares)
-        if self.rate and (rate := self.rate()) is not None:
-            found[_names.LEARNING_RATE] = rate
-        return found
-
-
 class Follower:
     """Follows one trainer at a time. Outside training it is plain data, since spawned ranks get a pickle."""
 
@@ -82,23 +67,24 @@ class Follower:
         self._summary_at = 0.0
         self._patches = Patches()
         self._number: int | None = None
-        self._notes = _Notes()
+        self._rate: Reading | None = None
 
     def begin(self) -> None:
         self.end()
         add_hooks()
         if process.tracer is not None:
-            rest_this_thread(process.tracer)  # or an earlier loop's last step could take our first number
+            close_finished_step(process.tracer)  # or an earlier loop's last step could take our first number
         self._patches = Patches()
         self._summary_at = time.monotonic() + self._interval
 
     def end(self) -> None:
         self._patches.undo()
-        self._number, self._notes = None, _Notes()
+        self._number = self._rate = None
 
     def trace_saving(self, trainer: object, method: str) -> None:
         """Neither framework has a hook for both ends of a checkpoint."""
-        self._patches.wrap(trainer, method, spanning(self._patches, lambda *_: pause(_CHECKPOINT, None)))
+        saving = spanning(self._patches, lambda *_: checkpoint_pause("save_checkpoint", None))
+        self._patches.wrap(trainer, method, saving)
 
     def take_losses_from(self, trainer: object, method: str) -> None:
         def wrap(run_batch: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -113,25 +99,24 @@ class Follower:
 
     def before_batch(self, global_step: int) -> None:
         if global_step != self._number:
-            self._number, self._notes = global_step, _Notes()
+            self._number, self._rate = global_step, None
             set_step(global_step)
 
     @guarded
     def note_loss(self, loss: object) -> None:
         """Takes a batch's loss as it was back-propagated, so already divided for accumulation."""
-        if loss is not None and process.tracer is not None:
-            self._notes.losses.append(read_later(loss))
+        if process.tracer is not None and (reading := read_later(loss)) is not None:
+            log_values(process.tracer, {TRAINER_LOSS: reading})
 
     def note_rate(self, optimizer: Any) -> None:
         """Of several optimizers or groups, the first one's."""
         groups = getattr(optimizer, "param_groups", None)
-        if groups and self._notes.rate is None and process.tracer is not None:
-            self._notes.rate = read_later(groups[0].get("lr"))
+        if groups and self._rate is None and process.tracer is not None:
+            self._rate = read_later(groups[0].get("lr"))
 
     def after_batch(self, global_step: int) -> None:
-        loop = this_thread.loop
-        if global_step != self._number and loop is not None and loop.passes.step is not None:
-            loop.passes.step.late_attributes = self._notes.attributes
+        if global_step != self._number and process.tracer is not None and self._rate is not None:
+            log_values(process.tracer, {names.LEARNING_RATE: self._rate})
 
     def summary_if_due(self, final: bool) -> dict[str, float]:
         """Only the final one waits for the last steps to be counted."""

@@ -23,6 +23,7 @@ CONDA = _place("conda", "conda.txt")
 COMPOSE, KUBECTL, SHELLCHECK = (CONDA / "bin" / name for name in ("docker-compose", "kubectl", "shellcheck"))
 JAEGER_UI = _place("jaeger-ui", "conda.txt")
 PERFETTO = _place("perfetto", "perfetto.txt")
+PROMETHEUS = _place("prometheus", "prometheus.txt")
 TRACEQL = _place("traceql", "traceql/*.*")
 
 

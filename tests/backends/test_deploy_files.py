@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from otel_torch import _names
+from otel_torch._common import names
 from tests.backends import programs
 from tests.backends.programs import DEPLOY
 from tests.support.processes import ROOT
@@ -16,8 +16,13 @@ pytestmark = pytest.mark.backend
 
 DASHBOARD = json.loads((DEPLOY / "grafana" / "training.json").read_text())
 QUERIES = [
-    *re.findall(r"```traceql\n(.*?)\n```", (ROOT / "docs" / "queries.md").read_text(), re.S),
-    *(target["query"] for panel in DASHBOARD["panels"] for target in panel["targets"]),
+    *re.findall(r"^\{ .*", (ROOT / "docs/guides/queries.md").read_text(), re.MULTILINE),
+    *(
+        target["query"]
+        for panel in DASHBOARD["panels"]
+        for target in panel.get("targets", ())
+        if "query" in target
+    ),
 ]
 
 
@@ -36,9 +41,9 @@ def compose_services(*flags):
     return json.loads(output(compose, *flags, "config", "--format", "json"))["services"]
 
 
-def test_compose_gives_jaeger_and_a_profile_adds_tempo_and_grafana():
+def test_compose_gives_jaeger_and_a_profile_adds_tempo_prometheus_and_grafana():
     assert set(compose_services()) == {"jaeger"}
-    assert set(compose_services("--profile", "tempo")) == {"jaeger", "tempo", "grafana"}
+    assert set(compose_services("--profile", "tempo")) == {"jaeger", "tempo", "prometheus", "grafana"}
 
 
 def test_compose_pins_images_keeps_data_and_publishes_on_loopback_only():
@@ -47,7 +52,7 @@ def test_compose_pins_images_keeps_data_and_publishes_on_loopback_only():
     published = [port["published"] for service in services for port in service["ports"]]
     assert len(set(published)) == len(published)
     for service in services:
-        assert re.search(r":\d+\.\d+\.\d+$", service["image"])
+        assert re.search(r":v?\d+\.\d+\.\d+$", service["image"])
         assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
         mounts = service["volumes"]
         assert [mount["type"] for mount in mounts].count("volume") == 1
@@ -83,5 +88,5 @@ def test_queries_parse_with_grafanas_grammar():
 def test_queries_name_only_attributes_and_kinds_that_exist():
     text = "\n".join(QUERIES)
 
-    assert set(re.findall(r"\b(?:span|resource)\.([\w.]+)", text)) <= {"host.name", *constants(_names)}
-    assert set(re.findall(r'torch\.kind = "(\w+)"', text)) <= constants(_names.Kind)
+    assert set(re.findall(r"\b(?:span|resource)\.([\w.]+)", text)) <= {"host.name", *constants(names)}
+    assert set(re.findall(r'torch\.kind = "(\w+)"', text)) <= constants(names.Kind)

@@ -68,8 +68,8 @@ def test_a_saved_file_passes_the_conversion_behind_jaegers_upload_page(jobs, jae
 
 
 def documented_searches():
-    """The rows of the table in docs/queries.md, as the search form would send them."""
-    section = (ROOT / "docs" / "queries.md").read_text().split("## Jaeger")[1].split("## Tempo")[0]
+    """The rows of the table in docs/guides/queries.md, as the search form would send them."""
+    section = (ROOT / "docs/guides/queries.md").read_text().split("## Jaeger")[1].split("## Tempo")[0]
     rows = re.findall(r"^\| (.+?) \|(.*?)\|(.*?)\|(.*?)\|$", section, re.M)[1:]
     for question, *cells in rows:
         operation, tags, duration = (cell.strip(" `") for cell in cells)
@@ -112,13 +112,13 @@ def test_the_documented_searches_find_their_steps(jobs, jaeger):
     jobs.ranks(2, EVENTFUL, env={"OTEL_TORCH_ENDPOINT": jaeger.http_endpoint})
     expected = {
         "Step 3": 3,
-        "one run": 6,
-        "took over": 40,
-        "for a batch": 40,
-        "failed": 54,
+        "One run": 6,
+        "Slow steps": 40,
+        "Slow fetches": 40,
+        "Failed": 54,
         "being slow": 40,
-        "progress": 50,
-        "compile": 57,
+        "Stuck": 50,
+        "Compiling": 57,
     }
 
     for (question, form), (words, step) in zip(documented_searches(), expected.items(), strict=True):
@@ -127,4 +127,4 @@ def test_the_documented_searches_find_their_steps(jobs, jaeger):
         tags = [tag for trace in traces for span in trace["spans"] for tag in span["tags"]]
         found = {tag["value"] for tag in tags if tag["key"] == "torch.step"}
         assert step in found, question
-        assert words == "one run" or len(found) < 20, question
+        assert words == "One run" or len(found) < 20, question

@@ -132,6 +132,10 @@ def test_signals_and_exit_code_pass_through(jobs, number, code):
             "--sample-every: it accepts a whole number from 1",
         ),
         (["--span", "get_batch", "--", "touch", "ran"], 2, "module:qualname[=name]"),
+        (["--ops", "true", "--", "touch", "ran"], 2, "a switch takes no value"),
+        (["--ops", "true", "touch", "ran"], 2, "a switch takes no value"),
+        (["--span", "a:b", "c:d", "--depth", "1", "--", "touch", "ran"], 2, "unexpected 'c:d' before --"),
+        (["touch", "--", "ran"], 2, "unexpected 'touch' before --"),
         (["--"], 2, "give a command"),
         (["--", "absent.py"], 127, "put `python` before it"),
     ],
@@ -141,15 +145,9 @@ def test_wrong_command_line_launches_nothing(jobs, words, code, message):
     assert not (jobs.directory / "ran").exists()
 
 
-def test_demo_finds_its_slow_rank(jobs):
-    process = jobs.command("otel-torch", "demo", "--steps", 20)
-    spans = read_directory(jobs.directory / "traces")
-    assert [len(step.children) for step in spans.of_kind("step")] == [2] * 20
-    losses = [float(line.split()[-1]) for line in process.stdout.splitlines() if line.startswith("step ")][:3]
-    assert losses[-1] < losses[0]
-    assert "rank 1" in process.stdout.lower()
-    (page,) = (jobs.directory / "traces").glob("*.html")
-    assert str(page) in process.stdout + process.stderr
+@pytest.mark.parametrize("separator", [["--"], []])
+def test_a_command_keeps_a_double_dash_of_its_own(jobs, separator):
+    assert jobs.command(*RUN, *separator, "echo", "a", "--", "b").stdout == "a -- b\n"
 
 
 def test_a_signal_to_the_whole_group_arrives_once(jobs):

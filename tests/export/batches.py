@@ -4,28 +4,24 @@ import itertools
 import random
 import time
 
-from otel_torch._finished import Batch, Site, Source, SpanData
+from otel_torch._common.spans import Batch, FinishedSpan, ProcessResource, SpanTemplate
 from tests.support.processes import PATIENCE
 
-_PHASE, _ROOT = Site("forward", "phase"), Site("step", "step")
+_PHASE, _ROOT = SpanTemplate("forward", "phase"), SpanTemplate("step", "step")
 _ids = itertools.count(1)
 _WALL_OFFSET = time.time_ns() - time.monotonic_ns()
 
 
 def source(run="run", rank=0, world_size=1):
-    return Source(run, "attempt", rank, world_size, {"service.name": "train"}, {"torch.rank": rank})
+    return ProcessResource(run, "attempt", rank, world_size, {"service.name": "train"}, {"torch.rank": rank})
 
 
 SOURCE = source()
 
 
-def span(site=_PHASE, parent_id=0, **fields):
-    made = SpanData(site, next(_ids))
-    made.parent_id = parent_id
-    made.start = made.end = time.monotonic_ns()
-    for field, value in fields.items():
-        setattr(made, field, value)
-    return made
+def span(template=_PHASE, parent_id=0, **fields):
+    now = time.monotonic_ns()
+    return FinishedSpan(template, next(_ids), parent_id, now, now)._replace(**fields)
 
 
 def step(number, spans=5, origin=SOURCE, precious=False, noise=0):
@@ -39,6 +35,10 @@ def step(number, spans=5, origin=SOURCE, precious=False, noise=0):
     return Batch(
         origin, trace_id, [*children, root], _WALL_OFFSET, {"torch.step": number}, number, precious=precious
     )
+
+
+def change(batch, index, **fields):
+    batch.spans[index] = batch.spans[index]._replace(**fields)
 
 
 def steps(count, first=0, **options):

@@ -1,8 +1,8 @@
 import pytest
 
-from otel_torch import _faults
-from otel_torch._export.delivery import Delivery
-from otel_torch._settings import settings_from
+from otel_torch._common import faults
+from otel_torch._config.settings import settings_from
+from otel_torch._export.fanout import ExportFanout
 from tests.export.batches import within
 from tests.support.otlp_server import PROTOCOLS, Certificates, OtlpServer
 
@@ -11,17 +11,17 @@ from tests.support.otlp_server import PROTOCOLS, Certificates, OtlpServer
 def deliver(tmp_path, monkeypatch):
     """Makes deliveries from `configure`'s arguments, in the test's own working directory."""
     monkeypatch.chdir(tmp_path)
-    _faults.forget()
+    faults.forget()
     made = []
 
     def make(**arguments):
-        made.append(Delivery(settings_from(arguments)))
+        made.append(ExportFanout(settings_from(arguments)))
         return made[-1]
 
     yield make
     for delivery in made:
         delivery.shutdown(within(0.2))
-    assert not _faults.fault_counts()
+    assert not faults.fault_counts()
 
 
 @pytest.fixture(params=PROTOCOLS, ids=["http", "grpc"])

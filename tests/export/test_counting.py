@@ -7,10 +7,10 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from otel_torch import _faults
-from otel_torch._export.delivery import Delivery
+from otel_torch._common import faults
+from otel_torch._config.settings import settings_from
+from otel_torch._export.fanout import ExportFanout
 from otel_torch._export.spool_format import read_records
-from otel_torch._settings import settings_from
 from tests.export.batches import counts, step, within
 from tests.support.otlp_server import HANG, OK, PROTOCOLS, RESET, Answer, OtlpServer
 from tests.support.processes import wait_until
@@ -24,12 +24,12 @@ class Counting(RuleBasedStateMachine):
 
     @initialize(protocol=st.sampled_from(PROTOCOLS), roomy=st.booleans())
     def start(self, protocol, roomy):
-        _faults.forget()
+        faults.forget()
         self.folder = tempfile.TemporaryDirectory()
         self.directory, self.roomy = Path(self.folder.name), roomy
         self.server = OtlpServer(protocol).start()
         arguments = {"directory": self.directory, "max_disk": "1GB" if roomy else "20KB"}
-        self.delivery = Delivery(settings_from(self.server.settings | arguments))
+        self.delivery = ExportFanout(settings_from(self.server.settings | arguments))
         self.recorded = 0
 
     @rule(sizes=st.lists(st.integers(1, 12), min_size=1, max_size=4), precious=st.booleans())
@@ -93,7 +93,7 @@ class Counting(RuleBasedStateMachine):
             assert counts(self.delivery.stats(), "files").get("delivered", 0) == len(
                 read_directory(self.directory)
             )
-        assert not _faults.fault_counts()
+        assert not faults.fault_counts()
 
 
 TestCounting = Counting.TestCase

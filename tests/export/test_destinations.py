@@ -1,18 +1,19 @@
 """Which destinations are chosen, and exporters, samplers and limits from the standard variables."""
 
 import json
+import math
 import threading
 
 import pytest
 from opentelemetry import context
 from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import SpanExportResult
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExportResult
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.sdk.trace.sampling import TraceIdRatioBased
 
-from otel_torch._export.lane import CAPACITY
-from otel_torch._finished import Event
-from tests.export.batches import counts, step, steps, within
+from otel_torch._common.spans import Batch, Event, Link, SpanTemplate
+from otel_torch._export.worker import CAPACITY
+from tests.export.batches import SOURCE, change, counts, span, step, steps, within
 from tests.support.otlp_server import HANG
 from tests.support.processes import wait_until
 from tests.support.traces import from_sdk, read_directory
@@ -65,6 +66,29 @@ def test_the_choice_of_destinations(deliver, monkeypatch, variables, arguments, 
     assert list(deliver(**arguments).stats()["destinations"]) == names
     assert ("OTEL_TRACES_EXPORTER accepts" in caplog.text) == ("nonesuch" in variables.values())
     assert list(tmp_path.iterdir()) == []
+
+
+def test_nan_and_infinity_are_text_in_every_destination(deliver, http_server, tmp_path):
+    given = {"nan": math.nan, "up": math.inf, "down": -math.inf, "list": (1.5, math.nan), "fine": 2.0}
+    sent = {"nan": "NaN", "up": "Infinity", "down": "-Infinity", "list": ["1.5", "NaN"], "fine": 2.0}
+    own, in_template = span(attributes=given), span(SpanTemplate("fixed", "user", given))
+    eventful = span(attributes=given, events=[Event("spike", 1, given)], links=[Link(1, 2, given)])
+    exporter, behind_provider = InMemorySpanExporter(), InMemorySpanExporter()
+    provider = TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(SimpleSpanProcessor(behind_provider))
+    delivery = deliver(
+        **http_server.settings, directory=tmp_path, exporter=exporter, tracer_provider=provider
+    )
+    delivery.submit([Batch(SOURCE, 7, [own, in_template, eventful], 0)])
+    assert delivery.shutdown(within())
+
+    sdk_spans = [each.get_finished_spans() for each in (exporter, behind_provider)]
+    for spans in (http_server.spans(), read_directory(tmp_path), *map(from_sdk, sdk_spans)):
+        assert [{key: one[key] for key in given} for one in spans] == [sent] * 3
+        ((_, of_event),) = spans[-1].events
+        assert {**of_event, "list": list(of_event["list"])} == sent
+    assert [spans[-1].links[0].attributes["nan"] for spans in sdk_spans] == ["NaN", "NaN"]
+    assert http_server.requests[0].spans[-1].links[0].attributes[0].value.string_value == "NaN"
 
 
 def test_an_installed_exporter_and_sampler_are_found_by_name(deliver, monkeypatch, tmp_path):
@@ -128,15 +152,15 @@ def test_the_limit_variables_apply_and_spare_our_own_attributes(deliver, monkeyp
     monkeypatch.setenv("OTEL_SPAN_EVENT_COUNT_LIMIT", "1")
     monkeypatch.setenv("OTEL_SPAN_LINK_COUNT_LIMIT", "many")
     batch = step(0, spans=1)
-    batch.spans[0].attributes = {"first": "abcdef", "second": 2}
-    batch.spans[0].events = [Event("older", 1, {}), Event("newer", 2, {"text": "abcdef"})]
+    change(batch, 0, attributes={"first": "abcdef", "second": 2})
+    change(batch, 0, events=[Event("older", 1, {}), Event("newer", 2, {"text": "abcdef"})])
     delivery = deliver(directory=tmp_path)
     delivery.submit([batch])
     assert delivery.flush(within())
-    (span,) = read_directory(tmp_path)
+    (saved,) = read_directory(tmp_path)
     ours = {"torch.rank": 0, "torch.step": 0, "torch.kind": "step", "torch.clock": "host"}
-    assert span.attributes == {**ours, "first": "abcd"}
-    assert span.events == [("newer", {"text": "abcdef"})]
+    assert saved.attributes == {**ours, "first": "abcd"}
+    assert saved.events == [("newer", {"text": "abcdef"})]
 
 
 def test_an_exporter_that_fails_or_raises_is_counted_and_runs_untraced(deliver, caplog):
@@ -189,3 +213,17 @@ def test_a_stuck_destination_sheds_the_oldest_ordinary_steps_whole(deliver, capl
     assert counts(delivery.stats(), "exporter") == {"delivered": 15, "queue_full": CAPACITY - 1}
     assert {span["torch.step"] for span in from_sdk(exporter.get_finished_spans())} == {0, 1, 4}
     assert "cannot keep up" in caplog.text
+
+
+def test_the_first_batches_of_a_step_that_turns_out_precious_are_kept_too(deliver):
+    exporter = GatedExporter()
+    delivery = deliver(exporter=exporter)
+    delivery.submit([step(0)])
+    exporter.entered.wait()
+    early, failed, filler = step(1), step(1, precious=True), step(2, spans=1)
+    failed.trace_id = early.trace_id
+    filler.spans *= CAPACITY - 6
+    delivery.submit([early, failed, filler])
+    exporter.gate.set()
+    delivery.flush(within())
+    assert counts(delivery.stats(), "exporter") == {"delivered": 15, "queue_full": CAPACITY - 6}

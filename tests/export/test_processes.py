@@ -220,7 +220,7 @@ def test_the_global_provider_is_the_default_whenever_it_is_set(jobs, http_server
         when,
         http_server.endpoint,
     )
-    assert http_server.spans().trees() == ["request(ours(inner))", "step(rank 0)"]
+    assert sorted(http_server.spans().trees()) == ["process", "request(ours(inner))", "step(rank 0)"]
     early = read_directory(tmp_path).trees()
     assert early == (["early"] if when == "after our first spans" else [])
     assert counts(job.result, "provider") == {"delivered": 1 + len(early)}
@@ -231,15 +231,15 @@ def test_where_no_thread_can_start_shutdown_still_saves_the_spans(jobs, http_ser
     job = jobs.run(
         """
         import json, threading
-        from otel_torch._export.delivery import Delivery
-        from otel_torch._settings import settings_from
+        from otel_torch._export.fanout import ExportFanout
+        from otel_torch._config.settings import settings_from
         from tests.export.batches import steps, within
 
         def refuse(thread):
             raise RuntimeError("can't create new thread at interpreter shutdown")
 
         threading.Thread.start = refuse  # as Python 3.12 does in an exit handler
-        delivery = Delivery(settings_from({"directory": "out"}))
+        delivery = ExportFanout(settings_from({"directory": "out"}))
         delivery.submit(steps(2))
         delivery.shutdown(within())
         print(json.dumps(delivery.stats()))

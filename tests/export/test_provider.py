@@ -13,8 +13,8 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, Decision, ParentBased, 
 from opentelemetry.trace import StatusCode
 
 import otel_torch
-from otel_torch._finished import Event, Link, Stream
-from tests.export.batches import counts, source, step, steps, within
+from otel_torch._common.spans import Event, Link, Stream
+from tests.export.batches import change, counts, source, step, steps, within
 from tests.support.traces import from_sdk, read_directory
 
 
@@ -28,10 +28,10 @@ def application(processor=SimpleSpanProcessor, exporter=None, **options):
 def test_spans_keep_their_ids_and_times_and_take_the_providers_resource(deliver, tmp_path):
     provider, spans = application()
     batch = step(3, spans=2)
-    child = batch.spans[0]
-    child.stream, child.host_start, child.host_end = Stream("cuda:1", 7), child.start - 50, child.start - 40
-    child.events, child.links = [Event("exception", child.start, {"a": 1})], [Link(5, 6, {})]
-    child.status, child.status_message = StatusCode.ERROR, "broke"
+    start = batch.spans[0].start
+    change(batch, 0, stream=Stream("cuda:1", 7), host_start=start - 50, host_end=start - 40)
+    change(batch, 0, events=[Event("exception", start, {"a": 1})], links=[Link(5, 6, {})])
+    change(batch, 0, status=StatusCode.ERROR, status_message="broke")
     state = random.getstate()
     delivery = deliver(tracer_provider=provider, directory=tmp_path)
     delivery.submit([batch])
@@ -55,8 +55,8 @@ def test_its_processors_and_limits_apply(deliver):
     provider, spans = application(span_limits=SpanLimits(max_span_attributes=6, max_span_attribute_length=6))
     provider.add_span_processor(Stamping())
     batch = step(0, spans=2)
-    batch.spans[0].attributes = dict.fromkeys("abcdefg", 1)
-    batch.spans[1].attributes = {"a": "long enough"}
+    change(batch, 0, attributes=dict.fromkeys("abcdefg", 1))
+    change(batch, 1, attributes={"a": "long enough"})
     delivery = deliver(tracer_provider=provider)
     delivery.submit([batch])
     assert delivery.flush(within())

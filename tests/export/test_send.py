@@ -1,15 +1,18 @@
 import json
+import math
 import os
 import shlex
 
 import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from otel_torch._cli.main import main
-from otel_torch._finished import Link
-from tests.export.batches import counts, step, steps, within
-from tests.support.otlp_server import HANG, Answer, OtlpServer
+from otel_torch._common.spans import Link
+from otel_torch._export.spool_format import HEADER, packed_record
+from tests.export.batches import change, counts, step, steps, within
+from tests.support.otlp_server import HANG, Answer, OtlpServer, as_otlp_json
 from tests.support.processes import wait_until
-from tests.support.traces import read_directory
+from tests.support.traces import from_otlp_json, read_directory
 
 
 @pytest.fixture
@@ -28,8 +31,8 @@ def saved(deliver, tmp_path):
     """One file with three steps, a line each."""
     delivery = deliver(directory=tmp_path / "saved")
     for batch in steps(3):
-        batch.spans[0].links = [Link(5, 6, {"why": "caller"})]
-        batch.spans[1].attributes = {"loss": float("inf"), "shape": (2, 3), "name": "é"}
+        change(batch, 0, links=[Link(5, 6, {"why": "caller"})])
+        change(batch, 1, attributes={"loss": float("inf"), "shape": (2, 3), "name": "é"})
         delivery.submit([batch])
         delivery.flush(within())
     delivery.shutdown(within())
@@ -55,6 +58,39 @@ def test_saved_files_arrive_as_they_were_written_and_stay(send, saved, server):
     assert (code, output.split(" to ")[0]) == (0, "Sent 15 spans")
     assert described(server.spans()) == described(read_directory(saved.parent))
     assert server.requests[0].headers["a"] == "b"
+
+
+def test_nan_and_infinity_that_were_saved_as_doubles_are_sent_as_text(send, http_server, tmp_path):
+    def pairs(**values):
+        return [{"key": key, "value": value} for key, value in values.items()]
+
+    numbers = {"array_value": {"values": [{"double_value": 1.5}, {"double_value": -math.inf}]}}
+    attributes = pairs(loss={"double_value": math.nan}, norms=numbers, rate={"double_value": 0.5})
+    ids = {"trace_id": b"t" * 16, "span_id": b"s" * 8}
+    one = {
+        **ids,
+        "name": "step",
+        "start_time_unix_nano": 1,
+        "end_time_unix_nano": 2,
+        "attributes": attributes,
+    }
+    one |= {
+        "events": [{"name": "spike", "attributes": attributes}],
+        "links": [ids | {"attributes": attributes}],
+    }
+    old = ExportTraceServiceRequest(
+        resource_spans=[{"resource": {"attributes": attributes}, "scope_spans": [{"spans": [one]}]}]
+    )
+    (tmp_path / "old.jsonl").write_text(json.dumps(as_otlp_json(old)) + "\n")
+    (tmp_path / "old.spool").write_bytes(HEADER + packed_record(old.SerializeToString(), 1))
+
+    assert send(tmp_path, "--endpoint", http_server.endpoint)[0] == 0
+    expected = {"loss": "NaN", "norms": ["1.5", "-Infinity"], "rate": 0.5}
+    from_file, from_spool = http_server.requests
+    for request in (from_file, from_spool):
+        (sent,) = from_otlp_json([as_otlp_json(request.message)])
+        assert (sent.attributes, sent.resource, sent.events) == (expected, expected, [("spike", expected)])
+        assert request.spans[0].links[0].attributes[0].value.string_value == "NaN"
 
 
 def test_the_command_given_at_exit_sends_the_spool_once(send, deliver, server, caplog, tmp_path):
@@ -135,6 +171,7 @@ def test_a_last_line_cut_short_is_no_failure(send, saved, http_server):
         (b"otel-torch spool 2\n", "newer otel-torch"),
         (b"something else entirely", "not a spool file"),
         (b"otel-torch spool 1\n\0\1\0\0\0\2\0\0\0no", "damaged at byte 19"),
+        (HEADER + packed_record(b"not protobuf", 1), "damaged at byte 19"),
     ],
 )
 def test_a_spool_file_that_cannot_be_read_is_named_and_kept(send, http_server, tmp_path, content, cause):

@@ -7,12 +7,12 @@ import pytest
 from tests.support.manual import python_blocks
 from tests.support.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 RUN_ELSEWHERE = {
-    "existing-stacks.md": "guest/test_manual.py",
-    "frameworks.md": "frameworks",
-    "model.md": "detail/test_describe.py",
-    "rpc.md": "rpc/test_without_rpc.py",
+    "existing-stack.md": "export/metrics/test_metrics_manual.py",
+    "frameworks.md": "integrations",
+    "model.md": "hooks/test_describe.py",
+    "tutorial.md": "project/test_tutorial.py",
 }
 EXAMPLES = [
     (page, code)
@@ -48,4 +48,4 @@ def test_links_lead_somewhere(page):
 
 
 def test_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+    assert [page for page in PAGES[1:] if str(page.relative_to(ROOT)) not in PAGES[0].read_text()] == []

@@ -21,9 +21,10 @@ class Trace:
             self.spans[-1]["status"] = {"code": 2, "message": error}
         return span_id
 
-    def write(self, directory):
+    def write(self, directory, attempt=""):
         resource = {"torch.run.id": "by-hand", "torch.world_size": self.ranks, "service.name": "train"}
-        return write_lines(directory / "by-hand.jsonl", [document(resource, self.spans)])
+        resource |= {"torch.run.attempt": attempt} if attempt else {}
+        return write_lines(directory / f"by-hand{attempt}.jsonl", [document(resource, self.spans)])
 
 
 def collective(sequence, group="0", **more):

@@ -38,14 +38,14 @@ class _Call:
 
 
 class Simulation:
-    def __init__(self, job):
-        self.job = job
+    def __init__(self, job, exports=True):
+        self.job, self.exports = job, exports
         self.calls = {}
         self.random = random.Random(f"{job.seed} {job.run_id} {job.attempt}")
         self.trace_ids = defaultdict(lambda: self.random.getrandbits(128))
 
     def run(self):
-        ranks = [_Rank(self, rank) for rank in range(self.job.ranks)]
+        ranks = self.ranks = [_Rank(self, rank) for rank in range(self.job.ranks)]
         running = {rank: rank.train() for rank in ranks}
         moved = True
         while moved:
@@ -59,11 +59,11 @@ class Simulation:
             rank.stall()
         return {rank.rank: rank.exported for rank in ranks}
 
-    def launch(self, key, size, time):
+    def launch(self, key, size, time, scale):
         call = self.calls.setdefault(key, _Call(size))
         call.launches.append(time)
         if len(call.launches) == size:
-            call.end = max(call.launches) + self.job.step_ms * MS * self.random.uniform(0.02, 0.03)
+            call.end = max(call.launches) + self.job.step_ms * MS * self.random.uniform(0.02, 0.03) * scale
         return call
 
 
@@ -78,6 +78,7 @@ class _Rank:
         self.now = self.random.uniform(0, 50 * MS)
         self.zero = EPOCH + int((job.start_s * 1000 + job.offset_ms(rank)) * MS)
         self.open, self.spans, self.exported, self.lengths = [], [], [], []
+        self.unsampled, self.unsampled_children = [], Counter()
         self.sequences = Counter()
         self.awaited = self.last_call = self.queued = None
 
@@ -86,7 +87,12 @@ class _Rank:
         for self.step in range(job.first_step, job.first_step + job.steps):
             tokens = round(512 * (1 + job.uneven_batches * self.random.uniform(-1, 1)))
             self.load = tokens / 512
-            self.begin(f"rank {self.rank}", "rank", {"torch.pass": "step", "torch.batch.shape": [8, tokens]})
+            shape = {"torch.batch.shape": [8, tokens]} if job.shapes else {}
+            self.begin(
+                f"rank {self.rank}",
+                "rank",
+                {"torch.pass": "step", **shape, **job.values(self.rank, self.step)},
+            )
             if self.strikes("die"):
                 return
             if self.stage == 0:
@@ -105,6 +111,10 @@ class _Rank:
                 self.now += ms * MS
                 self.end()
                 self.export(self.end(), "eval")
+        if job.totals and self.unsampled:
+            first, last = self.unsampled[0], self.unsampled[-1]
+            self.spans = [_Span(2, 0, "unsampled", "unsampled", first.start, self.totals(), last.end)]
+            self.export(None, "unsampled")
 
     def ddp(self):
         yield from self.phase("forward")
@@ -166,16 +176,54 @@ class _Rank:
         return self.queued
 
     def pipeline(self):
-        neighbours = [self.rank - self.replicas, self.rank + self.replicas]
+        neighbours, count = [self.rank - self.replicas, self.rank + self.replicas], self.job.microbatches
         for phase, (source, target) in (("forward", neighbours), ("backward", neighbours[::-1])):
-            for _ in range(_PARTS):
-                if 0 <= source < self.job.ranks:
-                    yield from self.wait(*self.launch("recv", "0", 2, source))
-                yield from self.phase(phase, _PARTS)
-                if 0 <= target < self.job.ranks:
-                    yield from self.wait(*self.launch("send", "0", 2, target))
-        if self.replicas > 1:
-            yield from self.wait(*self.launch("all_reduce", str(self.stage + 1), self.replicas))
+            for _ in range(count):
+                yield from self.exchange(("recv", source))
+                yield from self.phase(phase, count)
+                yield from self.exchange(("send", target))
+        yield from self.reduce_gradients()
+
+    def one_f_one_b(self):
+        """Megatron's schedule. A send and a receive with one peer are one kernel, and share their times."""
+        before, after, count = self.rank - self.replicas, self.rank + self.replicas, self.job.microbatches
+        ahead = min(len(self.job.stage_loads) - self.stage - 1, count)
+        yield from self.exchange(("recv", before))
+        for turn in range(count + ahead):
+            if turn < count:
+                yield from self.microbatch("forward", turn)
+            forward = [("send", after)] * (turn < count)
+            following = [("recv", before)] * (turn + 1 < count)
+            if turn < ahead:
+                yield from self.exchange(*forward)
+                yield from self.exchange(*following)
+            else:
+                yield from self.exchange(*forward, ("recv", after))
+                yield from self.microbatch("backward", turn - ahead)
+                yield from self.exchange(("send", before), *following)
+        yield from self.reduce_gradients()
+
+    def microbatch(self, phase, number):
+        """All stages of one replica see the same sequences."""
+        replica = self.rank % self.replicas // self.job.tensor_parallel
+        draw = random.Random(f"{self.job.seed} {self.step} {replica} {number}")
+        self.load = 1 + self.job.uneven_batches * (draw.expovariate(1) - 1)
+        yield from self.phase(phase, self.job.microbatches)
+
+    def exchange(self, *calls):
+        scale, start = _PARTS / self.job.microbatches, self.now
+        launched = [self.launch(op, "0", 2, peer, scale) for op, peer in calls if 0 <= peer < self.job.ranks]
+        for call in launched:
+            yield from self.wait(*call)
+        overlap = self.job.jitter_ms * MS
+        for _, span in launched if self.job.style == "one_f_one_b" else ():
+            span.start, span.end = start - overlap, self.now + overlap
+
+    def reduce_gradients(self):
+        width = self.job.tensor_parallel
+        if self.replicas > width:
+            group = str(1 + self.stage * width + self.rank % width)
+            yield from self.wait(*self.launch("all_reduce", group, self.replicas // width))
 
     def strikes(self, what):
         return self.job.hang == (self.rank, self.step, what)
@@ -186,7 +234,14 @@ class _Rank:
 
     def phase(self, name, parts=1):
         self.begin(name, "phase")
-        yield from self.work(name, parts)
+        width = self.job.tensor_parallel
+        if width > 1 and name.endswith("ward"):
+            for _ in range(_PARTS):
+                yield from self.work(name, parts * _PARTS)
+                group = f"tensor {self.rank // width}"
+                yield from self.wait(*self.launch("all_reduce", group, width, scale=0.2 / parts))
+        else:
+            yield from self.work(name, parts)
         self.end()
 
     def work(self, phase, parts=1):
@@ -198,12 +253,14 @@ class _Rank:
         ms = (ms + job.data_ms * (phase == "data")) * self.random.lognormvariate(0, job.noise)
         if self.step == job.first_step:
             ms *= self.random.uniform(2, 6)
-        ms += sum(d.ms for d in job.delays if d.phase == phase and self.rank in d.ranks_in(self.step))
+        ms += sum(
+            d.ms_in(self.step) for d in job.delays if d.phase == phase and self.rank in d.ranks_in(self.step)
+        )
         self.now += ms * MS / parts
         if self.random.random() < job.spikes:
             self.now += min(self.random.paretovariate(1.7), 40) * MS
 
-    def launch(self, op, group, size, peer=None):
+    def launch(self, op, group, size, peer=None, scale=1):
         pair = () if peer is None else (self.rank, peer) if op == "send" else (peer, self.rank)
         sequence = self.sequences[group, pair]
         self.sequences[group, pair] += 1
@@ -211,7 +268,7 @@ class _Rank:
         values |= {} if peer is None else {"peer": peer}
         self.begin(op, "collective", {f"torch.collective.{key}": value for key, value in values.items()})
         self.last_call = op, group, sequence, True
-        return self.simulation.launch((group, pair or op, sequence), size, self.now), self.open.pop()
+        return self.simulation.launch((group, pair or op, sequence), size, self.now, scale), self.open.pop()
 
     def wait(self, call, span):
         yield call
@@ -245,13 +302,19 @@ class _Rank:
 
     def export(self, top, kind):
         job, spans, self.spans = self.job, self.spans, []
+        if not self.simulation.exports:
+            return
         if top:
             top.values |= job.identity(self.rank)
             if job.sample_every > 1 and kind == "step" and not self.sampled(top):
+                self.pass_over(top, spans)
                 return
+            if job.totals and self.unsampled and kind == "step":
+                top.values |= self.totals()
             if self.rank % job.ranks_per_trace == 0 or kind == "eval":
                 spans.append(_Span(1, 0, kind, kind, top.start, {}, top.end))
         trace_id = self.simulation.trace_ids[kind, self.step, self.rank // job.ranks_per_trace]
+        trace_id += self.rank if kind == "unsampled" else 0
         common = {"torch.rank": self.rank, "torch.node.id": self.rank // job.ranks_per_machine}
         common |= {"torch.clock": "host", **({"torch.step": self.step} if kind == "step" else {})}
         if job.style.endswith("on_streams"):
@@ -261,6 +324,24 @@ class _Rank:
                 times = self.zero + int(span.start), self.zero + int(span.end)
                 values = {"torch.kind": span.kind, **common, **span.values}
                 self.exported.append(otlp_span(trace_id, span.id, span.parent, span.name, *times, values))
+
+    def pass_over(self, top, spans):
+        self.unsampled.append(top)
+        for span in spans:
+            if span.parent == top.id:
+                self.unsampled_children[f"{span.kind}/{span.name}"] += span.end - span.start
+
+    def totals(self):
+        lengths, children = [top.end - top.start for top in self.unsampled], self.unsampled_children
+        self.unsampled, self.unsampled_children = [], Counter()
+        values = {
+            "steps": len(lengths),
+            "total_ns": int(sum(lengths)),
+            "median_ns": int(statistics.median(lengths)),
+            "span_names": list(children),
+            "span_ns": [int(time) for time in children.values()],
+        }
+        return {f"torch.unsampled.{key}": value for key, value in values.items()}
 
     def sampled(self, top):
         self.lengths.append(top.end - top.start)

@@ -8,10 +8,11 @@ import urllib.request
 import pytest
 
 from tests.report.checks import about, found, note
+from tests.report.jaeger import Cassandra, Memory
 from tests.report.otlp import EPOCH, attributes, document, otlp_span, write_lines
 from tests.report.synthetic import Delay, Job
 from tests.report.tempo import Tempo
-from tests.support.processes import free_port
+from tests.support.processes import ROOT, free_port
 
 
 def ago(seconds):
@@ -35,6 +36,44 @@ def test_tempo_with_more_traces_in_one_second_than_an_answer_holds(report):
     spans = [otlp_span(number, 1, 0, "request", start, start + 1000, values) for number in range(1, 511)]
     with Tempo([document({"torch.run.id": "server"}, spans)]) as tempo:
         assert report(tempo.url.removeprefix("http://"))["outside_steps"][0]["calls"] == 510
+
+
+@pytest.mark.parametrize("sent_ago_s", [None, 60, 3600], ids=["live", "a minute ago", "an hour ago"])
+def test_tempo_gives_yesterdays_run_whenever_it_was_sent_and_each_trace_once(report, sent_ago_s):
+    job = Job(ranks=1, steps=510, step_ms=500, start_s=ago(86400))
+    with Tempo(job.all_documents(), sent_ago_s=sent_ago_s) as tempo:
+        assert report(tempo.url)["steps"] == 510
+        assert set(tempo.fetches.values()) == {1}
+
+
+def test_tempo_gives_a_run_that_ended_moments_ago(report):
+    new, older = Job(start_s=ago(14), run_id="new"), Job(start_s=ago(3000), run_id="older")
+    with Tempo(new.all_documents() + older.all_documents()) as tempo:
+        result = report(tempo.url)
+        assert (result["run_id"], result["steps"], result["notes"]) == ("new", 30, [])
+
+
+def test_tempo_with_a_low_limit_is_searched_in_parts(report):
+    with Tempo(Job(ranks=1, steps=510, start_s=ago(600)).all_documents()) as tempo:
+        tempo.most_results = 500
+        result = report(tempo.url)
+        assert result["steps"] == 510
+        assert note(result, "max_result_limit")
+
+
+def test_shipped_tempo_shows_new_and_late_spans_to_any_search():
+    config = (ROOT / "deploy" / "tempo" / "config.yaml").read_text()
+    assert "query_end_cutoff: 0s" in config
+    assert config.count("ingestion_time_range_slack: 168h") == 2
+
+
+@pytest.mark.parametrize("store", [Cassandra, Memory])
+def test_jaegers_stores_give_every_trace_and_few_twice(report, tmp_path, store):
+    job = Job(ranks=2, ranks_per_trace=1, steps=300, start_s=ago(900), delays=[Delay("data", 30, [1])])
+    documents = job.all_documents()
+    with store(documents) as jaeger:
+        assert report(jaeger.url) == report(write_lines(tmp_path / "same.jsonl", documents))
+        assert jaeger.fetches.total() < 1.1 * len(jaeger.traces)
 
 
 def test_partial_trace_is_noted(report):

@@ -95,7 +95,9 @@ def test_without_collectives_the_rank_that_waits_is_not_blamed(report, tmp_path)
             trace.add("phase", "backward", at + loaded, at + 100, rank=rank, step=step)
     result = report(trace.write(tmp_path))
     assert found(result) == [("straggler", [1], "data")]
-    assert "backward and other may include waiting" in note(result, "Not every collective")
+    assert "backward and the time outside any span may include waiting" in note(
+        result, "Not every collective"
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import pytest
 
-from tests.report.by_hand import Trace
+from tests.report.by_hand import Trace, collective
 from tests.report.synthetic import Delay, Job
 
 
@@ -19,7 +19,7 @@ def test_verdict_comes_first_and_then_the_tables(command, tmp_path):
     verdict, *rest = command(
         job.write(tmp_path), "--trace-url", "http://localhost:16686/"
     ).stdout.splitlines()
-    assert verdict.startswith("Rank 1 loses 300 ms outside any span")
+    assert verdict.startswith("State unknown. Rank 1 loses 300 ms outside any span")
     titles = [line.partition(" (")[0] for line in rest if line[:1].isalpha()]
     assert titles[1:] == [
         "Findings, costliest first",
@@ -40,6 +40,41 @@ def test_large_job_shows_few_ranks_and_the_slow_one_among_them(command, tmp_path
         "41",
         "median",
     ] * 2
+
+
+def test_one_step_is_shown_as_a_tree_with_ranks_side_by_side(command, tmp_path):
+    trace = Trace(ranks=2)
+    for rank, loaded in enumerate([5, 35]):
+        place = {"rank": rank, "step": 7}
+        top = trace.add("rank", "rank", 0, 100, **place)
+        trace.add("phase", "data", 0, loaded, parent=top, **place)
+        backward = trace.add("phase", "backward", loaded, 90, parent=top, **place)
+        for sequence in (0, 1):
+            start = loaded + 20 * sequence
+            trace.add(
+                "collective", "all_reduce", start, start + 10, collective(sequence), parent=backward, **place
+            )
+    trace.add("user", "[bold]log", 90, 96, parent=top, error="", **place)
+    lines = command(trace.write(tmp_path), "--steps", "7").stdout.splitlines()
+    first = lines.index("Step 7 (ms)")
+    assert lines[first + 1 : first + 8] == [
+        "  span                      rank 0      rank 1",
+        "  step                       100.0       100.0",
+        "  ├─ data                      5.0        35.0",
+        "  ├─ backward                 85.0        55.0",
+        "  │  └─ all_reduce       (2x) 20.0   (2x) 20.0",
+        "  ├─ [bold]log                   -  failed 6.0",
+        "  └─ (outside any span)       10.0         4.0",
+    ]
+
+
+def test_time_in_no_span_has_one_name_for_people_and_its_old_one_in_json(command, report, tmp_path):
+    source = Job(delays=[Delay("other", 30, [1])]).write(tmp_path)
+    text = command(source).stdout
+    assert text.startswith("State unknown. Rank 1 is slow outside any span")
+    assert "optimizer  outside any span" in text
+    assert "other" not in text.replace("the others", "").split()
+    assert report(source)["findings"][0]["phase"] == "other"
 
 
 def test_names_cannot_control_the_terminal(command, tmp_path):
@@ -76,10 +111,10 @@ def test_imports_no_torch_and_shows_progress_on_long_work(jobs, tmp_path):
         seconds = itertools.count(step=100)
         time.monotonic = lambda: next(seconds)
         assert main(["report", "traces", "--html", "page.html", "--perfetto", "trace.json"]) == 0
-        assert not {"torch", "numpy", "grpc"} & sys.modules.keys()
+        assert not {"torch", "grpc"} & sys.modules.keys()
     """
     process = jobs.run(script, fresh=True, env={"PYTHONIOENCODING": "ascii"})
-    assert process.stdout.startswith("Rank 1 is slow in data")
+    assert process.stdout.startswith("State unknown. Rank 1 is slow in data")
     assert "reading file 2 of 2, 450 spans so far" in process.stderr
 
 

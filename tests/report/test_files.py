@@ -15,7 +15,8 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
-from otel_torch._analysis.files import MAX_DOCUMENT_BYTES, SourceError, find_files, read_documents
+from otel_torch._report.readers.errors import SourceError
+from otel_torch._report.readers.files import MAX_DOCUMENT_BYTES, find_files, read_documents
 from tests.report.checks import found, note
 from tests.report.otlp import attributes, document, otlp_span, write_lines
 from tests.report.synthetic import Delay, Job
@@ -140,6 +141,7 @@ DAMAGE = {
     "impossible times": with_span(endTimeUnixNano="1"),
     "not 16 bytes in hex or base64": with_span(traceId="nonsense"),
     "torch.rank is missing, or not between": with_span(attributes=attributes({"torch.kind": "user"})),
+    "'failed' is no status code": with_span(status={"code": "failed"}),
     "nested more than 32 levels": with_span(attributes=nested(33)),
     "values are nested": b"[" * 1_000_000,
 }
@@ -151,7 +153,7 @@ def test_damage_is_named_and_the_rest_is_read(command, saved, cause):
     outcome = command(path)
     assert outcome.stderr.startswith(f"otel-torch: {path}, line 2: ")
     assert cause in outcome.stderr
-    assert (outcome.code, outcome.stdout[:14]) == (0, "Rank 1 is slow")
+    assert (outcome.code, outcome.stdout[:29]) == (0, "State unknown. Rank 1 is slow")
     assert "could not be read" in outcome.stdout
 
 
@@ -181,7 +183,27 @@ def test_endless_line_is_refused_without_being_read(command, saved):
     megabyte = gzip.compress(b"x" * 2**20)
     outcome = command(saved(gzip.compress(PLAIN) + megabyte * 50 * (MAX_DOCUMENT_BYTES >> 20)))
     assert "line 3: larger than 64 MiB" in outcome.stderr
-    assert outcome.stdout.startswith("Rank 1 is slow")
+    assert outcome.stdout.startswith("State unknown. Rank 1 is slow")
+
+
+def test_line_just_under_the_limit_is_read(report, saved):
+    large = attributes({"torch.kind": "user", "torch.rank": 0, "text": "x" * 63 * 10**6})
+    line = json.loads(with_span(name="large", spanId="ab" * 8, traceId="cd" * 16, attributes=large))
+    line["resourceSpans"][0]["resource"] = DOCUMENTS[0]["resourceSpans"][0]["resource"]
+    result = report(saved(PLAIN + json.dumps(line).encode()))
+    assert [row["name"] for row in result["outside_steps"]] == ["large"]
+
+
+@pytest.mark.parametrize("code", [2, "2", "STATUS_CODE_ERROR", "Error"])
+@pytest.mark.parametrize("indent", [None, 1])
+def test_failure_is_read_however_its_code_is_spelled(report, saved, code, indent):
+    documents = copy.deepcopy(DOCUMENTS)
+    documents[0]["resourceSpans"][0]["scopeSpans"][0]["spans"][1]["status"] = {
+        "code": code,
+        "message": "boom",
+    }
+    result = report(saved("\n".join(json.dumps(part, indent=indent) for part in documents).encode()))
+    assert note(result, "failed") == "1 span failed, first data of step 0 on rank 0: boom"
 
 
 def places(value):
@@ -193,7 +215,7 @@ def places(value):
 
 ODD_VALUES = [None, True, -1, 0, 2**70, "9" * 400, 1e400, "", "x", "\ud800", [], [1], {}, {"stringValue": 1}]
 ODD_VALUES += [{"stringValue": "x"}, {"doubleValue": "NaN"}, {"intValue": "-5"}, {"intValue": "9" * 400}]
-HUNG = json.dumps(Job(steps=4, sample_every=2, hang=(1, 3, "data")).all_documents())
+HUNG = json.dumps(Job(steps=4, sample_every=2, totals=True, hang=(1, 3, "data")).all_documents())
 
 
 @settings(
@@ -205,7 +227,9 @@ def test_no_field_of_any_type_crashes_the_report(command, saved, tmp_path, seed)
     for holder, key in random.sample(list(places(documents)), 6):
         holder[key] = copy.deepcopy(random.choice(ODD_VALUES))
     path = saved("\n".join(json.dumps(part, **COMPACT) for part in documents).encode())
-    outcome = command(path, "--html", tmp_path / "page", "--perfetto", tmp_path / "trace")
+    outcome = command(
+        path, "--html", tmp_path / "page", "--perfetto", tmp_path / "trace", "--csv", tmp_path / "csv"
+    )
     assert outcome.stdout if outcome.code == 0 else "saved.jsonl" in outcome.stderr
 
 

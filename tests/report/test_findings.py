@@ -88,10 +88,16 @@ def test_moving_delay_costs_in_full(simulated, stay):
     assert "moves among ranks 0 and 1" in finding["message"]
 
 
-def test_two_faults_come_costliest_first(simulated):
+def test_two_faults_come_costliest_first_and_share_their_overlap(simulated):
     report = simulated(Job(delays=[Delay("data", 20, [0]), Delay("backward", 50, [1])]))
     assert found(report) == [("straggler", [1], "backward"), ("straggler", [0], "data")]
-    assert [finding["cost_ms_per_step"] for finding in report["findings"]] == [about(50), about(20)]
+    assert [finding["cost_ms_per_step"] for finding in report["findings"]] == [about(40), about(10)]
+    assert [f["details"]["saved_alone_ms"] for f in report["findings"]] == [
+        about(30),
+        pytest.approx(0, abs=1),
+    ]
+    assert report["step_ms"] - report["ideal_step_ms"] == about(50)
+    assert "mending it alone would save next to nothing" in report["findings"][1]["message"]
 
 
 def test_slow_machine_is_one_finding_although_it_is_half_the_job(simulated):
@@ -109,7 +115,7 @@ def test_rank_whose_delays_vary_widely_is_found(simulated):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_noise_blames_nobody(simulated, seed):
-    report = simulated(Job(ranks=4, steps=50, noise=0.08, spikes=0.05, seed=seed))
+    report = simulated(Job(ranks=4, steps=50, noise=0.08, spikes=0.05, seed=seed, finishes=True))
     assert report["findings"] == []
     assert report["verdict"].startswith("No rank is slow or stuck")
 
@@ -275,4 +281,4 @@ def test_slow_steps_that_outlived_max_disk_are_not_typical(report, tmp_path):
     result = report(tmp_path)
     assert found(result) == [("straggler", [1], "data")]
     assert (result["findings"][0]["cost_ms_per_step"], result["step_ms"]) == (about(30), about(103))
-    assert "33 of 195" in note(result, "Steps are missing")
+    assert "33 of 195 are here, without steps 6-14, 16-24" in note(result, "Steps are missing")

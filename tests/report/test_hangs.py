@@ -95,6 +95,16 @@ def test_waiting_for_an_evaluation_that_goes_on_is_no_hang(report, tmp_path):
     assert found(report(trace.write(tmp_path))) == [("pause", [0], "eval")]
 
 
+def test_hosts_that_ran_ahead_of_one_unfinished_collective_blame_no_rank(report, tmp_path):
+    trace = Trace(ranks=3)
+    for rank, (step, phase) in enumerate([(2, "forward"), (1, "backward"), (1, "backward")]):
+        trace.add("phase", "forward", 0, 50, {"torch.device.stream": 7}, rank=rank, step=1)
+        stall(trace, rank, [phase], True, step=step)
+    result = report(trace.write(tmp_path))
+    assert [(kind, ranks) for kind, ranks, _ in found(result)] == [("hang", [])]
+    assert "Every rank entered all_reduce #7" in result["verdict"]
+
+
 def test_collective_that_all_entered_blames_no_rank(report, tmp_path):
     trace = Trace(ranks=2)
     for rank in (0, 1):
@@ -102,3 +112,18 @@ def test_collective_that_all_entered_blames_no_rank(report, tmp_path):
     result = report(trace.write(tmp_path))
     assert found(result) == [("hang", [], "backward")]
     assert "network" in result["verdict"]
+
+
+def test_hang_of_1024_ranks_fits_on_a_screen(command, tmp_path):
+    trace = Trace(ranks=1024)
+    for rank in range(1024):
+        values = {"torch.stall.collective.op": "all_reduce", "torch.stall.collective.pending": rank != 700}
+        line = 7 if rank == 700 else 20 + rank % 2
+        values["code.stacktrace"] = f'  File "/job/train.py", line {line}, in main\n    wait()\n    ^^^^^^\n'
+        values["code.stacktrace"] += '  File "/lib/site-packages/torch.py", line 1, in call\n    call()\n' * 9
+        trace.add("stall", "stall", 100, 5000, values, rank=rank, step=3)
+    lines = command(trace.write(tmp_path)).stdout.splitlines()
+    assert lines[0].startswith("Stuck. Rank 700 is stuck")
+    assert (len(lines) < 40, max(map(len, lines)) < 330) == (True, True)
+    stacks = [line.split(", ")[1] for line in lines if '/job/train.py"' in line]
+    assert stacks == ["line 7", "line 21", "line 20"]

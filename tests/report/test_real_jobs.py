@@ -61,8 +61,10 @@ def test_each_fault_is_found_with_its_cost_and_steps(report, trained):
         expected = [("straggler", sorted(set(ranks.values())), phase) for phase, _, ranks in delays]
         assert sorted(found(result, *BLAME)) == sorted(expected), (name, result["verdict"])
         assert (result["steps"], result["ranks"]) == (scenario["steps"], [*range(trained.ranks)])
+        # Delays on different ranks overlap, so the job loses only the longest.
+        lost = max((trained.cost(name, phase) for phase, _, _ in delays), default=0)
+        assert sum(finding["cost_ms_per_step"] for finding in findings.values()) == about(lost), name
         for phase, _, ranks in delays:
-            assert findings[phase]["cost_ms_per_step"] == about(trained.cost(name, phase)), name
             # Warm-up may hide a delay.
             assert set(ranks) - {0, 1} <= set(findings[phase]["steps"]) <= set(ranks), name
     pauses = {f["details"]["cause"]: f["ranks"] for f in result["findings"] if f["kind"] == "pause"}
@@ -85,6 +87,39 @@ def test_sampled_job_counts_its_slow_steps_once(report, jobs):
     )
     assert result["step_ms"] < 350
     assert "one step in 4" in note(result, "sampled")
+
+
+def test_loop_that_logs_in_every_sampled_step_is_not_taken_for_a_slow_one(report, jobs):
+    script = """
+        import json, time, torch, otel_torch
+
+        otel_torch.configure(directory="traces", sample_every=10, print_summary=False)
+        otel_torch.instrument(skip=["gc"])
+        model, logging = torch.nn.Linear(4, 1), []
+        model.register_forward_hook(lambda *_: time.sleep(0.02))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        began = time.monotonic()
+        for step, batch in enumerate(torch.utils.data.DataLoader(torch.ones(57, 4))):
+            model(batch).sum().backward()
+            optimizer.step()
+            if step % 10 == 0:
+                with otel_torch.span("log_metrics"):
+                    before = time.monotonic()
+                    time.sleep(0.3)
+                    logging.append(time.monotonic() - before)
+        print(json.dumps({"loop": 1000 * (time.monotonic() - began), "logging": 1000 * sum(logging)}))
+    """
+    took = jobs.run(script).result
+    result = report(jobs.directory / "traces")
+    assert result["steps"] < result["steps_run"] == 57
+    assert result["step_ms"] < 150
+    assert sum(result["wall_time_ms"].values()) == about(took["loop"])
+    phases = result["by_rank"][0]["phases_ms"]
+    assert phases["forward"] >= 20
+    # The tables leave out warm-up, and so the first of six logs.
+    assert phases["log_metrics"] == about(took["logging"] * 5 / 6 / 56)
+    (finding,) = [each for each in result["findings"] if each["phase"] == "log_metrics"]
+    assert (finding["kind"], finding["cost_ms_per_step"]) == ("slow_steps", about(took["logging"] / 57))
 
 
 def start(jobs, ranks, **scenario):

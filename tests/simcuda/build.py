@@ -13,7 +13,7 @@ from pathlib import Path
 
 SOURCE = Path(__file__).with_name("src")
 # Structures such as cudaDeviceProp, and the names of some calls, change between major versions.
-CUDA_MAJOR = 13
+CUDA_MAJORS = (12, 13)
 FLAGS = [
     "-O2",
     "-Wall",
@@ -57,15 +57,16 @@ def _headers():
     cuda = runpy.run_path(str(_package("torch") / "version.py"))["cuda"]
     if not cuda:
         raise Unavailable("this torch is no CUDA build")
-    if int(cuda.split(".")[0]) != CUDA_MAJOR:
-        raise Unavailable(f"it models CUDA {CUDA_MAJOR}, and this torch is built for {cuda}")
+    major = int(cuda.split(".")[0])
+    if major not in CUDA_MAJORS:
+        raise Unavailable(f"it models CUDA {CUDA_MAJORS}, and this torch is built for {cuda}")
     triton = _package("triton")
-    for headers in (triton / "backends/nvidia/include", triton.parent / f"nvidia/cu{CUDA_MAJOR}/include"):
+    for headers in (triton / "backends/nvidia/include", triton.parent / f"nvidia/cu{major}/include"):
         api = headers / "cuda_runtime_api.h"
-        fits = api.exists() and re.search(rf"define CUDART_VERSION +{CUDA_MAJOR}\d\d\d", api.read_text())
+        fits = api.exists() and re.search(rf"define CUDART_VERSION +{major}\d\d\d", api.read_text())
         if fits and (headers / "crt").is_dir():
             return headers
-    raise Unavailable(f"it needs CUDA {CUDA_MAJOR}'s headers: install nvidia-cuda-crt")
+    raise Unavailable(f"it needs CUDA {major}'s headers: install nvidia-cuda-crt")
 
 
 def _package(name):

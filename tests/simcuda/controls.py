@@ -27,6 +27,8 @@ class State(ctypes.Structure):
         ("tick_ns", ctypes.c_int64),  # the resolution of the device's clock; 1 ns
         ("drift_ppm", ctypes.c_double),  # how fast that clock runs; set it before the first event
         ("one_queue", ctypes.c_int64),  # if true, a device takes all its streams' work in one row
+        ("context_lock", ctypes.c_int64),  # if true, queries and records wait while any thread is blocked
+        ("queue_depth", ctypes.c_int64),  # a stream with so much work pending blocks the next; 1 to 1024
         # To read.
         ("calls", ctypes.c_int64),  # of the runtime API
         ("calls_after_fork", ctypes.c_int64),  # those that failed because the parent had used CUDA
@@ -34,7 +36,7 @@ class State(ctypes.Structure):
         ("live_events", ctypes.c_int64),
         ("destroyed_events", ctypes.c_int64),
         ("records", ctypes.c_int64),
-        ("captured_records", ctypes.c_int64),  # those made on a stream under capture
+        ("captured_records", ctypes.c_int64),  # those of timed events, on a stream under capture
         ("last_nccl_stream", ctypes.c_void_p),  # as `Stream.cuda_stream`, but None for the default stream
     )
 
@@ -106,3 +108,8 @@ def _take_over_clocks():
         for module in [time, *ours]:
             if getattr(module, name, None) is real:
                 setattr(module, name, shifted)
+
+
+def pretend_rocm():
+    torch.version.hip = "7.0"
+    torch.cuda._HAS_PYNVML = False  # or torch 2.8 takes NVIDIA's management library for AMD's

@@ -31,7 +31,10 @@ class Jaeger(Server):
         if programs.JAEGER_UI.exists():
             query["ui"] = {"assets_path": str(programs.JAEGER_UI)}
         config = programs.DEPLOY / "jaeger" / "config.yaml"
-        super().__init__(programs.JAEGER, config, directory, {"extensions": {"jaeger_query": query}})
+        self.metrics_address = free_address()
+        exporters = {"prometheus": {"endpoint": self.metrics_address}}
+        overlay = {"extensions": {"jaeger_query": query}, "exporters": exporters}
+        super().__init__(programs.JAEGER, config, directory, overlay)
 
     def ask(self, path, parameters=(), body=None):
         """The query API's answer, or None if it found nothing."""

@@ -5,6 +5,7 @@ with OtlpServer("grpc") as server:
     server.default = HANG                               # all after those
 """
 
+import functools
 import gzip
 import http.server
 import socket
@@ -21,6 +22,7 @@ from pathlib import Path
 from google.protobuf.json_format import MessageToDict
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
     ExportTraceServiceRequest,
     ExportTraceServiceResponse,
@@ -109,7 +111,7 @@ class OtlpServer:
         self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
         self.script, self.default = [], OK
         self.size_limit = 4 << 20
-        self.requests = []
+        self.requests, self.metrics_requests = [], []
         self._recovered = threading.Event()
         self._listener = None
 
@@ -157,8 +159,10 @@ class OtlpServer:
             answer = Answer(413, "received message larger than max")
         else:
             answer = self.script.pop(0) if self.script else self.default
-        message = ExportTraceServiceRequest.FromString(body)
-        self.requests.append(Request(time.monotonic(), peer, path, headers, message, answer))
+        is_metrics = "metrics" in path
+        message = (ExportMetricsServiceRequest if is_metrics else ExportTraceServiceRequest).FromString(body)
+        received = self.metrics_requests if is_metrics else self.requests
+        received.append(Request(time.monotonic(), peer, path, headers, message, answer))
         if answer.fault == "hang":
             recovered.wait()
         return answer
@@ -247,11 +251,14 @@ class _GrpcListener:
         import grpc
 
         self._owner, self._codes = owner, grpc.StatusCode
-        methods = {"Export": grpc.unary_unary_rpc_method_handler(self._export)}
-        service = grpc.method_handlers_generic_handler(
-            "opentelemetry.proto.collector.trace.v1.TraceService", methods
-        )
-        self._server = grpc.server(ThreadPoolExecutor(32), [service])
+        services = [
+            grpc.method_handlers_generic_handler(
+                f"opentelemetry.proto.collector.{name}",
+                {"Export": grpc.unary_unary_rpc_method_handler(functools.partial(self._export, name))},
+            )
+            for name in ("trace.v1.TraceService", "metrics.v1.MetricsService")
+        ]
+        self._server = grpc.server(ThreadPoolExecutor(32), services)
         address = f"127.0.0.1:{owner.port}"
         if tls := owner.tls:
             pair = tls.key(tls.server).read_bytes(), tls.server.read_bytes()
@@ -266,8 +273,8 @@ class _GrpcListener:
     def stop(self):
         self._server.stop(0).wait()
 
-    def _export(self, body, context):
-        answer = self._owner.receive(context.peer(), "", dict(context.invocation_metadata()), body)
+    def _export(self, service, body, context):
+        answer = self._owner.receive(context.peer(), service, dict(context.invocation_metadata()), body)
         if answer.status == 200:
             return _success(answer)
         if answer.fault == "reset":

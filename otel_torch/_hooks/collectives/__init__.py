@@ -7,15 +7,16 @@ from __future__ import annotations
 
 import torch
 
+from otel_torch._config.settings import HookSettings
 from otel_torch._hooks.patches import Patches
-from otel_torch._settings import HookSettings
 
 
 def install(patches: Patches, settings: HookSettings) -> None:
     if not torch.distributed.is_available():
         return
-    from otel_torch._hooks.collectives import channels, fsdp, kernels, pipelines
+    from otel_torch._hooks.collectives import channels, fsdp, kernels, nccl_streams, pipelines
 
     kernels.install(patches, channels.Channels(patches))
+    nccl_streams.install(patches)
     fsdp.install(patches)
     pipelines.install(patches)

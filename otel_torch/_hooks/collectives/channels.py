@@ -8,11 +8,12 @@ from operator import methodcaller
 import torch
 from torch.distributed import ProcessGroup
 
-from otel_torch import _names
-from otel_torch._finished import Site, Value
+from otel_torch._common import names
+from otel_torch._common.interrupts import WeakKeyDict, reraise_interrupt
+from otel_torch._common.spans import SpanTemplate, Value
 from otel_torch._hooks.collectives import groups
 from otel_torch._hooks.collectives.batches import Batches
-from otel_torch._hooks.collectives.calls import Follower
+from otel_torch._hooks.collectives.calls import Follower, UnsupportedFollower
 from otel_torch._hooks.collectives.fsdp import Layer
 from otel_torch._hooks.collectives.gloo import GlooFollower
 from otel_torch._hooks.collectives.meshes import MeshDimensions
@@ -29,39 +30,44 @@ class Channel:
     """The calls on one group with tensors of one device."""
 
     def __init__(
-        self, name: str | None, sequence: Sequence, follower: Follower, dimensions: MeshDimensions
+        self, name: str | None, ranks: str, sequence: Sequence, follower: Follower, dimensions: MeshDimensions
     ) -> None:
         self.name = name
+        self.ranks = ranks
         self.sequence = sequence
         self.follower = follower
         self._dimensions = dimensions
-        self.sites: dict[tuple[Operation, int | None, Layer | None], Site] = {}
+        self.templates: dict[tuple[Operation, int | None, Layer | None], SpanTemplate] = {}
 
-    def site(self, group: ProcessGroup, operation: Operation, peer: int | None, layer: Layer | None) -> Site:
-        site = self.sites.get((operation, peer, layer))
-        if site is None:
+    def template(
+        self, group: ProcessGroup, operation: Operation, peer: int | None, layer: Layer | None
+    ) -> SpanTemplate:
+        template = self.templates.get((operation, peer, layer))
+        if template is None:
             attributes: dict[str, Value | None] = {
-                _names.COLLECTIVE_OP: operation.name,
-                _names.COLLECTIVE_GROUP: self.name,
-                _names.COLLECTIVE_GROUP_SIZE: group.size(),
-                _names.COLLECTIVE_MESH_DIM: self._dimensions.name_of(group),
-                _names.COLLECTIVE_PEER: None if peer is None else groups.global_rank(group, peer),
-                _names.MODULE_PATH: layer and layer.path,
-                _names.MODULE_CLASS: layer and layer.class_name,
+                names.COLLECTIVE_OP: operation.name,
+                names.COLLECTIVE_GROUP: self.name,
+                names.COLLECTIVE_GROUP_SIZE: group.size(),
+                names.COLLECTIVE_MESH_DIM: self._dimensions.name_of(group),
+                names.COLLECTIVE_PEER: None if peer is None else groups.global_rank(group, peer),
+                names.MODULE_PATH: layer and layer.path,
+                names.MODULE_CLASS: layer and layer.class_name,
             }
             known = {key: value for key, value in attributes.items() if value is not None}
-            site = self.sites[operation, peer, layer] = Site(operation.name, _names.Kind.COLLECTIVE, known)
-        return site
+            template = self.templates[operation, peer, layer] = SpanTemplate(
+                operation.name, names.Kind.COLLECTIVE, known
+            )
+        return template
 
 
 class Channels:
     def __init__(self, patches: Patches) -> None:
         self._waits = Waits(patches)
         self._batches = Batches(patches)
-        self._dimensions = MeshDimensions(patches, on_change=self._forget_sites)
-        self._older_than_us = weakref.WeakSet(groups.existing_groups())
-        self._by_group: weakref.WeakKeyDictionary[ProcessGroup, dict[torch.device, Channel]]
-        self._by_group = weakref.WeakKeyDictionary()
+        self._dimensions = MeshDimensions(patches, on_change=self._forget_templates)
+        self._older_than_us = [weakref.ref(group) for group in groups.existing_groups()]
+        self._by_group: WeakKeyDict[ProcessGroup, dict[torch.device, Channel]]
+        self._by_group = WeakKeyDict()
 
     def find(self, group: ProcessGroup, device: torch.device) -> Channel | None:
         """None if nothing will be sent: the tensors are fake or meta, or torch is about to refuse them."""
@@ -83,23 +89,23 @@ class Channels:
         sequence = next((other.sequence for other in others if other.name == name), None)
         if sequence is None:
             sequence = self._sequence(group, backend, device) if name else Sequence(False)
-        return Channel(name, sequence, self._follower(group, backend, device), self._dimensions)
+        follower = self._follower(group, backend, device)
+        return Channel(name, groups.members(group), sequence, follower, self._dimensions)
 
     def _follower(self, group: ProcessGroup, backend: str, device: torch.device) -> Follower:
         if backend == "gloo":
             return GlooFollower(group, self._waits, on_cpu=device.type == "cpu")
         if backend.startswith("nccl"):
-            # Its successors, as nccl2, hold back only sends and receives.
-            return NcclFollower(device.index, self._batches, batches_collectives=backend == "nccl")
-        return Follower()
+            return NcclFollower(device.index, self._batches, backend)
+        return Follower() if device.type in ("cpu", "cuda") else UnsupportedFollower()
 
-    def _forget_sites(self, group: ProcessGroup) -> None:
-        for channel in self._by_group.get(group, {}).values():
-            channel.sites.clear()
+    def _forget_templates(self, group: ProcessGroup) -> None:
+        for channel in (self._by_group.get(group) or {}).values():
+            channel.templates.clear()
 
     def _sequence(self, group: ProcessGroup, backend: str, device: torch.device) -> Sequence:
         read_count = _count_reader(group, backend, device)
-        seen_from_birth = group not in self._older_than_us
+        seen_from_birth = weakref.ref(group) not in self._older_than_us
         if backend == "gloo":
             return GlooSequence(group, read_count)
         if backend.startswith("nccl"):
@@ -111,6 +117,7 @@ def _backend_name(group: ProcessGroup, device: torch.device) -> str:
     try:
         return str(group._get_backend(device).name())
     except RuntimeError:
+        reraise_interrupt()
         return ""  # a backend need not have one
 
 

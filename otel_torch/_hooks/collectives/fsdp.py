@@ -7,10 +7,10 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from otel_torch import _compiling
-from otel_torch._attributes import clean_text
-from otel_torch._compiling import never_compile
-from otel_torch._faults import report_fault
+from otel_torch._common import compiling
+from otel_torch._common.attributes import clean_text
+from otel_torch._common.compiling import never_compile
+from otel_torch._common.faults import report_fault
 from otel_torch._hooks.patches import Patches
 from otel_torch._hooks.wrappers import class_name, unwrap
 
@@ -39,7 +39,7 @@ def install(patches: Patches) -> None:
 
 def _naming_its_layer(method: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(parameters: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if _compiling.is_dynamo_compiling():
+        if compiling.is_dynamo_compiling():
             return method(parameters, *args, **kwargs)
         outer, serving.layer = serving.layer, _layer_of(parameters)
         try:

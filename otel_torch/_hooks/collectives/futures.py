@@ -11,6 +11,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import ctypes
+import functools
 import os
 import threading
 import time
@@ -20,10 +21,10 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup
 
-from otel_torch._faults import report_fault
+from otel_torch._common.faults import report_fault
+from otel_torch._common.interrupts import WeakKeyDict, as_callback, reraise_interrupt, when_freed
 from otel_torch._hooks.collectives.calls import Call
-from otel_torch._tracing.context import SPAN_KEY, get_context
-from otel_torch._tracing.phases import PhaseSpan
+from otel_torch._recording.live_span import LiveSpan
 
 # Only a callback that has already been set off is waited for, and all it needs is the GIL.
 _PATIENCE_S = 2.0
@@ -45,23 +46,25 @@ class Relays:
     _exiting = False
 
     def __init__(self, group: ProcessGroup) -> None:
-        # By the id of each callback that torch still holds.
-        self._pending: dict[int, Any] = {}
-        _all.add(self)
-        weakref.finalize(group, self.let_go).atexit = False
+        # By each callback that torch still holds. Dropping a callback takes the GIL once more, so only then
+        # is the backend's thread done with Python.
+        self._pending: WeakKeyDict[_Callback, Any] = WeakKeyDict()
+        _all[self] = None
+        when_freed(group, self.let_go)
 
     def end_with(self, future: Any, call: Call) -> None:
         if future.done() or self._exiting:
             _end(call, future)
         else:
-            callback = _Callback(call, future, self._pending)
-            relay = self._pending[id(callback)] = _relay_of([future])
-            relay.add_done_callback(callback)
-            if call.record.parent is call.tracer.backward:
-                _end_with_backward_if_done(callback)
+            callback = _Callback(call, future)
+            relay = self._pending[callback] = _relay_of([future])
+            # If the work has finished meanwhile, torch calls it on this thread, and discards its exceptions.
+            relay.add_done_callback(as_callback(callback))
+            if (backward := call.tracer.running_backward()) and call.span.parent is backward:
+                backward.on_leave += (functools.partial(_end_if_done, weakref.ref(callback)),)
 
     def let_go(self) -> None:
-        for relay in list(self._pending.values()):
+        for relay in self._pending.values_now():
             if not relay.done():
                 # It is about to hold a Python object, which the backend's thread must never be left to free.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(relay))
@@ -85,14 +88,13 @@ class Relays:
 
 
 class _Callback:
-    __slots__ = ("__weakref__", "call", "future", "pending")
+    __slots__ = ("__weakref__", "call", "future")
 
-    def __init__(self, call: Call, future: Any, pending: dict[int, Any]) -> None:
+    def __init__(self, call: Call, future: Any) -> None:
         self.call = call
         self.future = future
-        self.pending = pending
 
-    def __call__(self, relay: object) -> None:
+    def __call__(self) -> None:
         try:
             _end(self.call, self.future)
             if not _thread.keeps_state:
@@ -103,44 +105,29 @@ class _Callback:
         except Exception:
             report_fault("ending a collective")
 
-    def __del__(self) -> None:
-        # Dropping the callback takes the GIL once more, so only now is its thread done with Python.
-        self.pending.pop(id(self), None)
+
+def _end_if_done(reference: weakref.ref[_Callback], backward: LiveSpan) -> None:
+    """DDP's reducer wakes before any callback has run, and on a busy machine may leave ours far behind.
+
+    The reference is weak because a future holds its tensors.
+    """
+    if (callback := reference()) and callback.future.done():
+        _end(callback.call, callback.future, backward.end_ns)
 
 
-class _AtEndOfBackward:
-    """DDP's reducer wakes before any callback has run, and on a busy machine may leave ours far behind."""
-
-    def __init__(self) -> None:
-        # Weak, because a future holds its tensors.
-        self.callbacks: list[weakref.ref[_Callback]] = []
-
-    def __call__(self) -> None:
-        for reference in self.callbacks:
-            if (callback := reference()) and callback.future.done():
-                _end(callback.call, callback.future)
-
-
-def _end_with_backward_if_done(callback: _Callback) -> None:
-    span = get_context().get(SPAN_KEY)
-    if type(span) is PhaseSpan:
-        if not isinstance(span.on_exit, _AtEndOfBackward):
-            span.on_exit = _AtEndOfBackward()
-        span.on_exit.callbacks.append(weakref.ref(callback))
-
-
-def _end(call: Call, future: Any) -> None:
+def _end(call: Call, future: Any, at: int | None = None) -> None:
     if not future.done():
         call.end_at_launch()
         return
     try:
         future.value()
     except Exception as error:
-        call.end(error.with_traceback(None))
+        reraise_interrupt()
+        call.end(error.with_traceback(None), at)
     else:
-        call.end()
+        call.end(at=at)
 
 
-_all: weakref.WeakSet[Relays] = weakref.WeakSet()
+_all: WeakKeyDict[Relays, None] = WeakKeyDict()
 atexit.register(Relays.at_exit)
 os.register_at_fork(after_in_child=Relays.after_fork)

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.distributed import ProcessGroup, Work
 
+from otel_torch._common.interrupts import reraise_interrupt
 from otel_torch._hooks.collectives.calls import Call, Follower, Returned
 from otel_torch._hooks.collectives.futures import Relays
 from otel_torch._hooks.collectives.groups import global_rank
@@ -47,6 +48,7 @@ class GlooFollower(Follower):
             try:
                 return work.get_future()
             except RuntimeError:
+                reraise_interrupt()
                 self._without_future.add(operation)
         return None
 

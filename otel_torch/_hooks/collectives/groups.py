@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from torch.distributed import ProcessGroup, distributed_c10d
 
-from otel_torch._attributes import MAX_NAME, clean_text
+from otel_torch._common.attributes import MAX_NAME, clean_text
+from otel_torch._common.pending_calls import pack_ranks
 
 
 def existing_groups() -> list[ProcessGroup]:
@@ -22,6 +23,10 @@ def group_name(group: ProcessGroup) -> str | None:
         return None
     name, lowest = clean_text(group.group_name, MAX_NAME), min(ranks)
     return f"{name}@{lowest}" if lowest else name
+
+
+def members(group: ProcessGroup) -> str:
+    return pack_ranks(distributed_c10d._world.pg_group_ranks.get(group, ()))
 
 
 def global_rank(group: ProcessGroup | None, rank: int) -> int | None:

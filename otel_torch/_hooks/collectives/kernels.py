@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from time import monotonic_ns
 from typing import Any
 
 import torch
 from torch.distributed import ProcessGroup
 
-from otel_torch import _names
-from otel_torch._compiling import never_compile
-from otel_torch._faults import report_fault
+from otel_torch._common import names
+from otel_torch._common.compiling import never_compile
+from otel_torch._common.faults import report_fault
 from otel_torch._hooks.collectives.calls import Call, Returned
 from otel_torch._hooks.collectives.channels import Channel, Channels
 from otel_torch._hooks.collectives.fsdp import serving
 from otel_torch._hooks.collectives.operations import Operation, first_tensor, operations, size_in_bytes
 from otel_torch._hooks.patches import Patches
-from otel_torch._tracing.context import SPAN_KEY, get_context
-from otel_torch._tracing.phases import automatic_tracer
-from otel_torch._tracing.placing import find_parent
-from otel_torch._tracing.tracer import process, this_thread
+from otel_torch._recording.loop import this_thread
+from otel_torch._recording.starting import start_span
+from otel_torch._recording.tracer import active_for_hooks, process
 
 # Every call passes this key, whatever its device and in inference mode too, and torch has nothing on it.
 _KEY = torch._C.DispatchKey.BackendSelect
@@ -71,18 +69,18 @@ def _begin(operation: Operation, channels: Channels, args: tuple[Any, ...]) -> _
         else:
             number = channel.sequence.of_message(operation.name, peer, args[operation.tag])
 
-        tracer = None if this_thread.paused else process.tracer or automatic_tracer()
+        tracer = None if this_thread.loop.captured is not None else process.tracer or active_for_hooks()
         if tracer is None:
             return group, channel, None, None
-        site = channel.site(group, operation, peer, serving.layer)
+        template = channel.template(group, operation, peer, serving.layer)
         size = size_in_bytes(payload) if operation.carries_data else 0
-        record = tracer.begin(site, find_parent(tracer, get_context().get(SPAN_KEY)), (monotonic_ns(), None))
+        span = start_span(tracer, template)
         if number is None:
-            record.attributes = {_names.COLLECTIVE_BYTES: size}
+            span.attributes = {names.COLLECTIVE_BYTES: size}
         else:
-            record.attributes = {_names.COLLECTIVE_BYTES: size, _names.COLLECTIVE_SEQUENCE: number}
-        tracer.last_collective = record
-        call = Call(tracer, record, operation, peer, operation.is_async(args))
+            span.attributes = {names.COLLECTIVE_BYTES: size, names.COLLECTIVE_SEQUENCE: number}
+        call = Call(tracer, span, operation, peer, operation.is_async(args))
+        tracer.collectives.add(call, channel.name, channel.ranks, operation.tag is None)
         return group, channel, call, channel.follower.follow(call, group)
     except Exception:
         if call is not None:
@@ -98,7 +96,7 @@ def _launched(operation: Operation, begun: _Begun, result: Any, error: BaseExcep
         if call is None or returned is None:
             return
         if number is not None:
-            call.annotate(_names.COLLECTIVE_SEQUENCE, number)
+            call.annotate(names.COLLECTIVE_SEQUENCE, number)
         if error is None:
             returned(result)
         else:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import re
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from otel_torch import _compiling
-from otel_torch._attributes import MAX_NAME, clean_text
-from otel_torch._compiling import never_compile
-from otel_torch._faults import report_fault
+from otel_torch._common import compiling
+from otel_torch._common.attributes import MAX_NAME, clean_text
+from otel_torch._common.compiling import never_compile
+from otel_torch._common.faults import report_fault
+from otel_torch._common.interrupts import WeakKeyDict
 from otel_torch._hooks.collectives.groups import existing_groups
 from otel_torch._hooks.patches import Patches
 
@@ -25,20 +25,20 @@ class MeshDimensions:
     """A dimension that spans the job gets the default group, which does not say so. Only its mesh knows."""
 
     def __init__(self, patches: Patches, on_change: Callable[[ProcessGroup], None]) -> None:
-        self._names: weakref.WeakKeyDictionary[ProcessGroup, set[str]] = weakref.WeakKeyDictionary()
+        self._names: WeakKeyDict[ProcessGroup, set[str]] = WeakKeyDict()
         self._on_change = on_change
         patches.wrap(DeviceMesh, "__init__", self._wrap)
 
     def name_of(self, group: ProcessGroup) -> str | None:
         """None also where meshes share the group under different names."""
         described = _DESCRIPTION.fullmatch(group.group_desc)
-        names = {described[1]} if described else self._names.get(group, set())
+        names = {described[1]} if described else self._names.get(group) or set()
         return clean_text(min(names), MAX_NAME) if len(names) == 1 else None
 
     def _wrap(self, initialise: Callable[..., None]) -> Callable[..., None]:
         def wrapper(mesh: DeviceMesh, /, *args: Any, **kwargs: Any) -> None:
             initialise(mesh, *args, **kwargs)
-            if not _compiling.is_dynamo_compiling():
+            if not compiling.is_dynamo_compiling():
                 self._note(mesh)
 
         return wrapper

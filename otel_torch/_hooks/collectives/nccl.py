@@ -9,83 +9,92 @@ from __future__ import annotations
 from time import monotonic_ns
 from typing import TypeGuard
 
+import torch
 from torch.distributed import ProcessGroup
 
-from otel_torch._clocks.marks import CAPTURING, Lane, Mark
+from otel_torch._clocks.marks import CAPTURING, CudaTimestamp, LatestOf
+from otel_torch._common import names
 from otel_torch._hooks.collectives.batches import Batches
 from otel_torch._hooks.collectives.calls import Call, Follower, Returned
 from otel_torch._hooks.collectives.nccl_streams import StreamSearch
+from otel_torch._recording.device import device_clock
 
-
-class _LatestOf(Mark):
-    """Where a call starts: once the caller's stream has come to it, and NCCL's has done the one before."""
-
-    def __init__(self, marks: list[Mark], lane: Lane) -> None:
-        super().__init__()
-        self._marks = marks
-        self.lane = lane
-
-    def catch_up(self) -> None:
-        times = [mark.time for mark in self._marks if mark.time is not None]
-        if len(times) == len(self._marks):
-            self.device_ns = max(mark.device_ns for mark in self._marks)
-            self.time = max(times)
-
-    def why_untimed(self) -> str | None:
-        return next(filter(None, (mark.why_untimed() for mark in self._marks)), None)
+# Whether a group that was created with `device_id` uses its one communicator for lone sends and receives.
+_EAGER_GROUPS_SHARE = torch.__version__ >= "2.9"
 
 
 class NcclFollower(Follower):
-    def __init__(self, device: int, batches: Batches, batches_collectives: bool) -> None:
+    def __init__(self, device: int, batches: Batches, backend: str) -> None:
         self._device = device
         self._batches = batches
-        self._batches_collectives = batches_collectives
-        # A lone send or receive may have a stream for its peer. None stands for the group's own.
+        # The successors of this backend, such as nccl2, batch only sends and receives, and have one
+        # communicator for a group.
+        self._is_first_backend = backend == "nccl"
+        # A lone send or receive may have a stream, and a communicator, for its peer. None is the group's.
         self._searches: dict[int | None, StreamSearch] = {}
+        self._last_ends: dict[int | None, CudaTimestamp] = {}
 
     def follow(self, call: Call, group: ProcessGroup) -> Returned:
-        can_batch = self._batches_collectives or call.operation.tag is not None
+        can_batch = self._is_first_backend or call.operation.tag is not None
         if can_batch and self._batches.hold(group, call, self._follow_batch):
             return lambda _: None
-        return self._follow([call], call.peer)
+        is_shared = not self._is_first_backend or (_EAGER_GROUPS_SHARE and group.bound_device_id is not None)
+        return self._follow([call], call.peer, None if is_shared else call.peer)
 
     def _follow_batch(self, calls: list[Call]) -> Returned:
-        return self._follow(calls, None)
+        return self._follow(calls, None, None)
 
-    def _follow(self, calls: list[Call], peer: int | None) -> Returned:
-        tracer = calls[0].tracer
-        reached = tracer.mark(self._device)
+    def _follow(self, calls: list[Call], peer: int | None, communicator: int | None) -> Returned:
+        reached = calls[0].tracer.mark(self._device)
         if not _has_event(reached):
-            for call in calls:
-                call.record.discarded = reached is CAPTURING  # nothing runs until the graph is replayed
-            return lambda _: _end(calls, None, None)
+            return lambda _: _end_at_launch(calls, reached)
         if not calls[0].is_async:
-            return lambda _: _end(calls, reached, tracer.clock.mark_end(reached))
+            return lambda _: self._end(calls, communicator, [reached], device_clock.mark_end(reached))
 
         search = self._searches.get(peer) or self._searches.setdefault(peer, StreamSearch(self._device))
         search.before_call()
         expected = search.stream
-        free = None if expected is None else tracer.clock.mark_on(expected)
+        free = None if expected is None else device_clock.mark_on(expected)
 
         def returned(result: object) -> None:
             search.after_call()
-            end = None if search.stream is None else tracer.clock.mark_on(search.stream)
-            # A stream that this very call gave away was idle before it.
-            starts = [reached, free] if _has_event(free) and search.stream is expected else [reached]
-            _end(calls, _LatestOf(starts, end.lane) if _has_event(end) else None, end)
+            end = None if search.stream is None else device_clock.mark_on(search.stream)
+            # A stream that was found by this very call was idle before it.
+            awaited = [reached, free] if _has_event(free) and search.stream is expected else [reached]
+            self._end(calls, communicator, awaited, end)
 
         return returned
 
+    def _end(
+        self,
+        calls: list[Call],
+        communicator: int | None,
+        awaited: list[CudaTimestamp],
+        end: CudaTimestamp | None,
+    ) -> None:
+        """A call starts once its streams have come to it, and its communicator's previous call has ended.
 
-def _end(calls: list[Call], start: Mark | None, end: Mark | None) -> None:
+        NCCL runs a communicator's kernels in order, even when they are on different streams.
+        """
+        if not _has_event(end):
+            _end_at_launch(calls, end)
+            return
+        if previous := self._last_ends.get(communicator):
+            awaited.append(previous)
+        self._last_ends[communicator] = end
+        start, now = LatestOf(awaited, end), monotonic_ns()
+        for call in calls:
+            call.end_on_device(start, end, now)
+
+
+def _end_at_launch(calls: list[Call], mark: CudaTimestamp | None) -> None:
     now = monotonic_ns()
     for call in calls:
-        if not _has_event(end):
-            call.end_at_launch(now)
-        elif not call.record.finished:
-            call.record.start_mark = start
-            call.tracer.finish(call.record, (now, end))
+        call.span.discarded = mark is CAPTURING  # nothing runs until the graph is replayed
+        if mark is not None and mark.fallback:
+            call.annotate(names.CLOCK_FALLBACK, mark.fallback)
+        call.end_at_launch(now)
 
 
-def _has_event(mark: Mark | None) -> TypeGuard[Mark]:
+def _has_event(mark: CudaTimestamp | None) -> TypeGuard[CudaTimestamp]:
     return mark is not None and not mark.fallback

@@ -11,17 +11,19 @@ from typing import Any
 
 import torch
 
-from otel_torch import _compiling
-from otel_torch._compiling import never_compile
-from otel_torch._faults import report_fault
+from otel_torch._common import compiling
+from otel_torch._common.compiling import never_compile
+from otel_torch._common.faults import report_fault
 from otel_torch._hooks.patches import Patches
-from otel_torch._tracing.phases import current_loop
+from otel_torch._recording import events
+from otel_torch._recording.loop import this_thread
+from otel_torch._recording.phases import announce, tracer_for
 
 
 def install(patches: Patches) -> None:
     def wrap(step: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(schedule: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if not _compiling.is_dynamo_compiling() and patches.active:
+            if not compiling.is_dynamo_compiling() and patches.active:
                 _announce(schedule)
             return step(schedule, *args, **kwargs)
 
@@ -37,11 +39,11 @@ def install(patches: Patches) -> None:
 @never_compile
 def _announce(schedule: Any) -> None:
     try:
-        loop = current_loop()
-        if loop is not None and not loop.depth and not loop.by_hand:
-            with_gradients = torch.is_grad_enabled()
-            at = loop.tracer.now()
-            with loop.tracer.lock:
-                loop.call(at, trains=with_gradients and schedule._has_backward, evaluates=not with_gradients)
+        loop = this_thread.loop
+        if (tracer := tracer_for(loop)) is not None:
+            stage = schedule._stages[0] if hasattr(schedule, "_stages") else schedule._stage
+            tracer.layout.stage, tracer.layout.stages = stage.group_rank, stage.group_size
+            with_gradients = events.FORWARD if schedule._has_backward else events.CALL
+            announce(tracer, loop, with_gradients if torch.is_grad_enabled() else events.INFERENCE)
     except Exception:
         report_fault("tracing a pipeline schedule")

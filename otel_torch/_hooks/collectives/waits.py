@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 from torch.distributed import Work
 
-from otel_torch import _compiling, _names
-from otel_torch._compiling import never_compile
-from otel_torch._faults import report_fault
+from otel_torch._common import compiling, names
+from otel_torch._common.compiling import never_compile
+from otel_torch._common.faults import report_fault
+from otel_torch._common.interrupts import as_callback
 from otel_torch._hooks.collectives.calls import Call
 from otel_torch._hooks.patches import Patches
 
@@ -39,16 +40,18 @@ class Waits:
         patches.on_undo(self._give_up)
 
     def end_with(self, work: Work, call: Call, sender: Callable[[int], int | None] | None) -> None:
-        key = id(work)
-        dropped = weakref.ref(work, never_compile(lambda _: self._end_unawaited(key)))
+        key, call.is_unobserved = id(work), True
+        dropped = weakref.ref(work, as_callback(never_compile(lambda: self._end_unawaited(key))))
         self._awaited[key] = _Awaited(call, monotonic_ns(), sender, dropped)
         self._latest[threading.get_ident()] = work
 
     def _wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
         # pybind11 would take a function of any other name for a subclass's override, and recurse.
         def wait(work: Work, /, *args: Any, **kwargs: Any) -> Any:
-            if _compiling.is_dynamo_compiling() or id(work) not in self._awaited:
+            awaited = None if compiling.is_dynamo_compiling() else self._awaited.get(id(work))
+            if awaited is None:
                 return original(work, *args, **kwargs)
+            awaited.call.is_unobserved = False
             began = monotonic_ns()
             try:
                 result = original(work, *args, **kwargs)
@@ -69,9 +72,9 @@ class Waits:
             if awaited := self._awaited.pop(id(work), None):
                 call, launched_at, sender, _ = awaited
                 if began - launched_at > _TOLERANCE_NS > now - began:
-                    call.annotate(_names.TIMING, _names.Timing.UPPER_BOUND)
+                    call.annotate(names.TIMING, names.Timing.UPPER_BOUND)
                 if sender and error is None and (peer := sender(work._source_rank())) is not None:
-                    call.annotate(_names.COLLECTIVE_PEER, peer)
+                    call.annotate(names.COLLECTIVE_PEER, peer)
                 call.end(error, now)
         except Exception:
             report_fault("ending a collective")

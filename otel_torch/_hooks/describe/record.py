@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-import weakref
-
 from torch import nn
 
-from otel_torch import _names
-from otel_torch._attributes import clean_text
 from otel_torch._cluster.placement import find_placement
-from otel_torch._faults import logger
-from otel_torch._finished import Site, Value
+from otel_torch._common import names
+from otel_torch._common.attributes import clean_text
+from otel_torch._common.faults import logger
+from otel_torch._common.interrupts import WeakKeyDict
+from otel_torch._common.names import Kind
+from otel_torch._common.spans import SpanTemplate, Value
 from otel_torch._hooks.describe.running import find_settings
 from otel_torch._hooks.describe.structure import outline
 from otel_torch._hooks.wrappers import class_name, unwrap
-from otel_torch._names import Kind
-from otel_torch._tracing.setup import setup_in
-from otel_torch._tracing.tracer import Tracer, active
+from otel_torch._recording.setup import end_setup, open_setup, setup_in
+from otel_torch._recording.tracer import Tracer, active
 
-_SITE = Site("describe", Kind.SETUP)
+_TEMPLATE = SpanTemplate("describe", Kind.SETUP)
 # Tempo cuts a value short at 2,048 bytes.
 _MAX_BYTES = 2000
 _MORE = "\n(the log has the rest)"
 
 # The outlines of the models that each run has described.
-_described: weakref.WeakKeyDictionary[Tracer, set[int]] = weakref.WeakKeyDictionary()
+_described: WeakKeyDict[Tracer, set[int]] = WeakKeyDict()
 
 
 def record(model: nn.Module, only_if_new: bool = False) -> None:
@@ -38,20 +37,20 @@ def record(model: nn.Module, only_if_new: bool = False) -> None:
     if only_if_new and hash(lines) in described:
         return
     described.add(hash(lines))
-    stands_alone = tracer.setup is None
+    stands_alone = open_setup(tracer) is None
     setup = setup_in(tracer)
     setup.log_series()
-    span = setup.add(_SITE)
+    span = setup.add(_TEMPLATE)
     with span:
-        span.record.attributes = _describe(model, lines)
+        span.attributes = _describe(model, lines)
     if stands_alone:
-        setup.close()
+        end_setup(tracer)
 
 
 def _describe(model: nn.Module, lines: tuple[str, ...]) -> dict[str, Value]:
     """Logs all of it, and gives what fits on a span."""
     rank, name = find_placement().rank, class_name(type(unwrap(model)))
-    attributes: dict[str, Value] = {_names.MODULE_CLASS: name, _names.MODEL_STRUCTURE: _shortened(lines)}
+    attributes: dict[str, Value] = {names.MODULE_CLASS: name, names.MODEL_STRUCTURE: _shortened(lines)}
     logger.info("rank %d: model: %s", rank, name)
     for line in lines:
         logger.info("rank %d:   %s", rank, line)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import nn
 
-from otel_torch import _names
+from otel_torch._common import names
 from otel_torch._hooks.describe.structure import Sizes, fold_names
 from otel_torch._hooks.wrappers import wrapped_child
 
@@ -49,14 +49,14 @@ def find_settings(model: nn.Module) -> list[Setting]:
     checkpointed = [part.path for part in parts if _is_checkpointed(part)]
     offloaded = [part.path for part in parts if "OffloadWrapper" in part.classes]
     return [
-        Setting(_names.MODEL_PARAMETERS, count.total, ", ".join(dtypes)),
-        Setting(_names.MODEL_TRAINABLE_PARAMETERS, count.trainable),
-        Setting(_names.MODEL_WRAPPER, ", ".join(_distinct(_wrappers(parts))) or _NONE),
-        Setting(_names.MODEL_DEVICE_MESH, "; ".join(_distinct(_meshes(model, parts))) or _NONE),
-        Setting(_names.MODEL_RESHARD_AFTER_FORWARD, _by_value(_resharding(parts)) or "False"),
-        Setting(_names.MODEL_ACTIVATION_CHECKPOINTING, bool(checkpointed), fold_names(checkpointed)),
-        Setting(_names.MODEL_ACTIVATION_CPU_OFFLOAD, bool(offloaded), fold_names(offloaded)),
-        Setting(_names.MODEL_MIXED_PRECISION, _precision(parts)),
+        Setting(names.MODEL_PARAMETERS, count.total, ", ".join(dtypes)),
+        Setting(names.MODEL_TRAINABLE_PARAMETERS, count.trainable),
+        Setting(names.MODEL_WRAPPER, ", ".join(_distinct(_wrappers(parts))) or _NONE),
+        Setting(names.MODEL_DEVICE_MESH, "; ".join(_distinct(_meshes(model, parts))) or _NONE),
+        Setting(names.MODEL_RESHARD_AFTER_FORWARD, _by_value(_resharding(parts)) or "False"),
+        Setting(names.MODEL_ACTIVATION_CHECKPOINTING, bool(checkpointed), fold_names(checkpointed)),
+        Setting(names.MODEL_ACTIVATION_CPU_OFFLOAD, bool(offloaded), fold_names(offloaded)),
+        Setting(names.MODEL_MIXED_PRECISION, _precision(parts)),
     ]
 
 
@@ -115,8 +115,8 @@ def _meshes(model: nn.Module, parts: list[_Part]) -> Iterator[str]:
             replicas = f"replicate={across.size()}, " if across else ""
             yield f"{module.compute_device.type} ({replicas}shard={module.world_size})"
     for mesh in {id(mesh): mesh for mesh in meshes}.values():
-        names = [f"{name}=" for name in mesh.mesh_dim_names or ()] or [""] * mesh.ndim
-        sizes = (f"{name}{size}" for name, size in zip(names, mesh.shape, strict=True))
+        labels = [f"{name}=" for name in mesh.mesh_dim_names or ()] or [""] * mesh.ndim
+        sizes = (f"{name}{size}" for name, size in zip(labels, mesh.shape, strict=True))
         yield f"{mesh.device_type} ({', '.join(sizes)})"
 
 

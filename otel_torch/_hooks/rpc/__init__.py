@@ -6,12 +6,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from otel_torch._faults import report_fault
+from otel_torch._common.faults import report_fault
+from otel_torch._config.settings import HookSettings
 from otel_torch._hooks.patches import Patches
 from otel_torch._hooks.rpc import callbacks, client, server, training
 from otel_torch._hooks.rpc.calls import this_worker
-from otel_torch._settings import HookSettings
-from otel_torch._tracing.tracer import active, process
+from otel_torch._recording.tracer import active, process
 
 _RPC = "torch.distributed.rpc"
 

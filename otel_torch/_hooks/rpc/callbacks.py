@@ -8,21 +8,21 @@ from typing import Any
 import torch
 from opentelemetry.context import Context
 
-from otel_torch import _compiling
 from otel_torch._cluster.placement import has_rpc_agent
-from otel_torch._compiling import never_compile, transparent
-from otel_torch._faults import report_fault
+from otel_torch._common import compiling
+from otel_torch._common.compiling import never_compile, transparent
+from otel_torch._common.faults import report_fault
 from otel_torch._hooks.patches import Patches
 from otel_torch._hooks.rpc.calls import CHAIN_KEY
-from otel_torch._tracing.context import attach, detach, get_context
-from otel_torch._tracing.handlers import Visit
-from otel_torch._tracing.tracer import process, this_thread
+from otel_torch._recording.context import attach, detach, get_context
+from otel_torch._recording.loop import HandlerScope, this_thread
+from otel_torch._recording.tracer import process
 
 
 def install(patches: Patches) -> None:
     def wrap(add: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(future: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if not _compiling.is_dynamo_compiling() and patches.active and len(args) == 1:
+            if not compiling.is_dynamo_compiling() and patches.active and len(args) == 1:
                 args = (_in_this_context(args[0]),)
             return add(future, *args, **kwargs)
 
@@ -46,33 +46,32 @@ class _Callback:
     def __init__(self, callback: Callable[[Any], Any]) -> None:
         self._callback = callback
         self._context: Context = get_context()
-        self._owner, self._uses_device = this_thread.visit or this_thread.loop, this_thread.uses_device
+        self._owner, self._uses_device = this_thread.loop, this_thread.loop.uses_device
 
     @transparent
     def __call__(self, future: Any) -> Any:
-        token, visit = attach(self._context), self._visit()
+        token, scope = attach(self._context), self._borrow_thread()
         try:
             return self._callback(future)
         finally:
-            self._leave(token, visit)
+            self._leave(token, scope)
 
     @never_compile
-    def _visit(self) -> Visit | None:
+    def _borrow_thread(self) -> HandlerScope | None:
         """Its phases are no part of the loop that it interrupts, unless that loop added it."""
         try:
-            tracer, owner = process.tracer, this_thread.visit or this_thread.loop
-            if tracer is not None and (owner is None or owner is not self._owner):
+            if this_thread.loop is not self._owner:
                 chain: Any = self._context.get(CHAIN_KEY)
-                return Visit(tracer, chain, self._uses_device)
+                return HandlerScope(chain, self._uses_device)
         except Exception:
             report_fault("tracing a future's callback")
         return None
 
     @never_compile
-    def _leave(self, token: Any, visit: Visit | None) -> None:
+    def _leave(self, token: Any, scope: HandlerScope | None) -> None:
         try:
             detach(token)
-            if visit is not None:
-                visit.end()
+            if scope is not None:
+                scope.close()
         except Exception:
             report_fault("tracing a future's callback")

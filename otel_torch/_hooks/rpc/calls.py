@@ -10,13 +10,13 @@ import torch
 from opentelemetry.context import create_key
 from opentelemetry.trace import SpanKind
 
-from otel_torch import _names
-from otel_torch._attributes import MAX_NAME, clean_text
-from otel_torch._caching import cached
-from otel_torch._faults import report_fault
-from otel_torch._finished import Site
-from otel_torch._tracing.records import Record
-from otel_torch._tracing.tracer import Tracer, record_failure
+from otel_torch._common import names
+from otel_torch._common.attributes import MAX_NAME, clean_text
+from otel_torch._common.caching import cached
+from otel_torch._common.faults import report_fault
+from otel_torch._common.interrupts import reraise_interrupt
+from otel_torch._common.spans import SpanTemplate
+from otel_torch._recording.live_span import LiveSpan
 
 # In a handler's context: the attributes that all its spans carry.
 CHAIN_KEY = create_key("otel_torch.rpc")
@@ -60,15 +60,15 @@ class Call(NamedTuple):
 
 
 @cached
-def site_of(call: Call, side: SpanKind) -> Site:
+def template_of(call: Call, side: SpanKind) -> SpanTemplate:
     attributes = {
-        _names.RPC_SYSTEM: _SYSTEM,
-        _names.RPC_METHOD: call.method,
-        _names.RPC_MODE: call.mode,
-        _names.RPC_CALLER: call.caller,
-        _names.RPC_CALLEE: call.callee,
+        names.RPC_SYSTEM: _SYSTEM,
+        names.RPC_METHOD: call.method,
+        names.RPC_MODE: call.mode,
+        names.RPC_CALLER: call.caller,
+        names.RPC_CALLEE: call.callee,
     }
-    return Site(call.method, _names.Kind.RPC, attributes, side)
+    return SpanTemplate(call.method, names.Kind.RPC, attributes, side)
 
 
 @functools.cache
@@ -96,17 +96,17 @@ def method_of(target: Any, args: Sequence[Any], on_caller: bool) -> str | None:
     return clean_text(name, MAX_NAME)
 
 
-def end_with(tracer: Tracer, record: Record, future: Any) -> None:
-    """Wait for the future and end the record as it did. Its owner is left to raise any error."""
+def end_with(span: LiveSpan, future: Any) -> None:
+    """Wait for the future and end the span as it did. Its owner is left to raise any error."""
     try:
         try:
             future.wait()
         except Exception as error:
+            reraise_interrupt()
             # It may be the very object that the application will catch, so our frame must not stay on it.
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
-            if not record.finished:
-                record_failure(record, error)
-        tracer.finish(record)
+            span.fail(error)
+        span.finish()
     except Exception:
         report_fault("ending an RPC")
 

@@ -1,7 +1,8 @@
 """Client spans. They begin on the calling thread, and end there or on the thread that completes the future.
 
 `rpc_sync`, `rpc_async` and `remote` may have been imported by name. What they call is looked up each time,
-so that is what we wrap: first a function that is told the target, then one of six that send it.
+so that is what we wrap: first a function that is told the target, then one of six that send it. A client span
+is never the current span, since nothing of the application's runs inside it.
 """
 
 from __future__ import annotations
@@ -9,17 +10,16 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from time import monotonic_ns
 from typing import Any
 
 import torch
-from opentelemetry.context import Context
 from opentelemetry.trace import SpanKind
 
-from otel_torch import _names
 from otel_torch._cluster.placement import has_rpc_agent
-from otel_torch._compiling import never_compile
-from otel_torch._faults import report_fault
+from otel_torch._common import names
+from otel_torch._common.compiling import never_compile
+from otel_torch._common.faults import report_fault
+from otel_torch._common.interrupts import as_callback
 from otel_torch._hooks.patches import Patches
 from otel_torch._hooks.rpc import wire
 from otel_torch._hooks.rpc.calls import (
@@ -28,14 +28,14 @@ from otel_torch._hooks.rpc.calls import (
     Call,
     end_with,
     method_of,
-    site_of,
+    template_of,
     this_worker,
 )
 from otel_torch._hooks.rpc.training import note_forward
-from otel_torch._tracing.context import SPAN_KEY, get_context
-from otel_torch._tracing.placing import find_parent
-from otel_torch._tracing.records import Record
-from otel_torch._tracing.tracer import Tracer, active, record_failure
+from otel_torch._recording.context import get_context
+from otel_torch._recording.live_span import LiveSpan
+from otel_torch._recording.starting import start_span
+from otel_torch._recording.tracer import active
 
 SENDERS = tuple(
     f"_invoke_{way}_{target}"
@@ -57,37 +57,30 @@ class _Outgoing(threading.local):
 _outgoing = _Outgoing()
 
 
-class _ClientSpan:
-    """Not the current span: nothing of the application's runs inside it."""
+@never_compile
+def _follow(span: LiveSpan, sent: Any, add_done_callback: Callable[..., None]) -> None:
+    try:
+        mode = span.template.attributes[names.RPC_MODE]
+        if mode == "rpc_sync":
+            # The caller is about to wait anyway, and a callback would cost another thread's turn.
+            end_with(span, sent)
+        else:
+            future = sent._get_future() if mode == "rpc_remote" else sent
+            # If the answer is already there, torch calls it on this thread, and discards its exceptions.
+            add_done_callback(future, as_callback(partial(end_with, span, future)))
+    except Exception:
+        span.finish()
+        report_fault("following an RPC")
 
-    __slots__ = ("mode", "record", "tracer")
 
-    def __init__(self, tracer: Tracer, call: Call, context: Context, start: int) -> None:
-        self.tracer, self.mode = tracer, call.mode
-        parent = find_parent(tracer, context.get(SPAN_KEY))
-        self.record: Record = tracer.begin(site_of(call, SpanKind.CLIENT), parent, (start, None))
-
-    @never_compile
-    def follow(self, sent: Any, add_done_callback: Callable[..., None]) -> None:
-        try:
-            if self.mode == "rpc_sync":
-                # The caller is about to wait anyway, and a callback would cost another thread's turn.
-                end_with(self.tracer, self.record, sent)
-            else:
-                future = sent._get_future() if self.mode == "rpc_remote" else sent
-                add_done_callback(future, partial(end_with, self.tracer, self.record))
-        except Exception:
-            self.tracer.finish(self.record)
-            report_fault("following an RPC")
-
-    @never_compile
-    def end(self, error: BaseException | None) -> None:
-        try:
-            if error is not None:
-                record_failure(self.record, error)
-            self.tracer.finish(self.record)
-        except Exception:
-            report_fault("ending an RPC")
+@never_compile
+def _end(span: LiveSpan, error: BaseException | None) -> None:
+    try:
+        if error is not None:
+            span.fail(error)
+        span.finish()
+    except Exception:
+        report_fault("ending an RPC")
 
 
 def install(patches: Patches, rpc: Any) -> None:
@@ -120,9 +113,9 @@ def install(patches: Patches, rpc: Any) -> None:
             try:
                 sent = send(*args, **kwargs)
             except BaseException as error:
-                span.end(error)
+                _end(span, error)
                 raise
-            span.follow(sent, add_done_callback)
+            _follow(span, sent, add_done_callback)
             return sent
 
         return wrapper
@@ -135,9 +128,9 @@ def install(patches: Patches, rpc: Any) -> None:
             try:
                 value = to_here(rref, *args, **kwargs)
             except BaseException as error:
-                span.end(error)
+                _end(span, error)
                 raise
-            span.end(None)
+            _end(span, None)
             return value
 
         return wrapper
@@ -150,7 +143,7 @@ def install(patches: Patches, rpc: Any) -> None:
 
 
 @never_compile
-def _begin_call(carries_context: bool) -> tuple[_ClientSpan | None, bytes]:
+def _begin_call(carries_context: bool) -> tuple[LiveSpan | None, bytes]:
     try:
         outgoing = _outgoing
         announced, args = outgoing.announced, outgoing.args
@@ -164,22 +157,22 @@ def _begin_call(carries_context: bool) -> tuple[_ClientSpan | None, bytes]:
         note_forward()
         context = get_context()
         chain: Any = context.get(CHAIN_KEY)
-        above = (chain[_names.RPC_PATH], chain[_names.RPC_DEPTH]) if chain else ()
+        above = (chain[names.RPC_PATH], chain[names.RPC_DEPTH]) if chain else ()
         call = Call(_MODES[mode._name_], method, this_worker(), callee.name, *above)
-        span = _ClientSpan(tracer, call, context, monotonic_ns())
-        return span, wire.trailer(call, tracer.context_of(span.record), context) if carries_context else b""
+        span = start_span(tracer, template_of(call, SpanKind.CLIENT))
+        return span, wire.trailer(call, tracer.locator.context_of(span), context) if carries_context else b""
     except Exception:
         report_fault("tracing an RPC")
         return None, b""
 
 
 @never_compile
-def _begin_fetch(rref: Any) -> _ClientSpan | None:
+def _begin_fetch(rref: Any) -> LiveSpan | None:
     try:
         if not has_rpc_agent() or (tracer := active()) is None:
             return None
         call = Call(_TO_HERE, _TO_HERE, this_worker(), rref.owner_name())
-        return _ClientSpan(tracer, call, get_context(), monotonic_ns())
+        return start_span(tracer, template_of(call, SpanKind.CLIENT))
     except Exception:
         report_fault("tracing an RPC")
         return None

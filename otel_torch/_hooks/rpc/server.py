@@ -13,44 +13,49 @@ from typing import Any
 
 import torch
 from opentelemetry.context import Context
-from opentelemetry.trace import SpanKind, StatusCode
+from opentelemetry.trace import SpanKind
 
-from otel_torch import _names
-from otel_torch._attributes import MAX_TEXT, clean_text
-from otel_torch._caching import cached
-from otel_torch._faults import report_fault
-from otel_torch._finished import Event, Site, Value
+from otel_torch._common import names
+from otel_torch._common.attributes import MAX_TEXT, clean_text
+from otel_torch._common.caching import cached
+from otel_torch._common.faults import report_fault
+from otel_torch._common.spans import SpanTemplate, Value
 from otel_torch._hooks.patches import Patches
 from otel_torch._hooks.rpc import wire
-from otel_torch._hooks.rpc.calls import CHAIN_KEY, Call, end_with, method_of, site_of, this_worker
-from otel_torch._tracing.handlers import Visit
-from otel_torch._tracing.records import Record, Trace
-from otel_torch._tracing.spans import Block
-from otel_torch._tracing.tracer import Tracer, active
+from otel_torch._hooks.rpc.calls import CHAIN_KEY, Call, end_with, method_of, template_of, this_worker
+from otel_torch._recording.context import attach, detach
+from otel_torch._recording.device import HOST
+from otel_torch._recording.live_span import LiveSpan, Trace
+from otel_torch._recording.loop import HandlerScope
+from otel_torch._recording.spans import PlacedBlock
+from otel_torch._recording.tracer import Tracer, active
 
 _UNKNOWN = "unknown"
 
 
-class _ServerSpan(Block):
-    """The top of a trace of its own in this process, though it has its caller's trace id."""
+class _ServerSpan(PlacedBlock):
+    """The local root of a trace of its own in this process, though it has its caller's trace id."""
+
+    device = HOST
 
     def __init__(self, tracer: Tracer, received: wire.Received) -> None:
-        site, chain = _describe(received.call)
-        super().__init__(tracer, site)
+        template, chain = _describe(received.call)
+        super().__init__(tracer, template)
         tracer.identity.notice()
-        caller = received.caller
-        trace = self.record.trace = Trace()
-        trace.top, trace.above = self.record, caller
+        caller = self.parent = received.caller
         if caller is not None:
-            chain = {**chain, _names.RPC_PARENT_SPAN_ID: f"{caller.span_id:016x}"}
-        trace.attributes = chain
-        self._visit = Visit(tracer, chain, uses_device=True)
-        self.begin(Context({**received.context, CHAIN_KEY: chain}), caller, monotonic_ns(), None)
+            chain = {**chain, names.RPC_PARENT_SPAN_ID: f"{caller.span_id:016x}"}
+        trace = self.trace = Trace(template.kind, monotonic_ns())
+        trace.remote_parent, trace.attributes = caller, chain
+        self._scope = HandlerScope(chain, uses_device=True)
+        self._pools_context = attach(Context({**received.context, CHAIN_KEY: chain}))
+        self.__enter__()
 
     def step_aside(self) -> None:
         """The function has returned, so the thread is the pool's again."""
         self.leave()
-        self._visit.end()
+        detach(self._pools_context)
+        self._scope.close()
 
 
 def install(patches: Patches, rpc: Any) -> None:
@@ -74,11 +79,11 @@ def install(patches: Patches, rpc: Any) -> None:
         try:
             span.step_aside()
             if type(result) is remote_exception:
-                _record_remote(span.record, *result)
+                _record_remote(span, *result)
             elif hasattr(request.func, "_wrapped_async_rpc_function") and isinstance(result, torch._C.Future):
-                add_done_callback(result, partial(end_with, span.tracer, span.record))
+                add_done_callback(result, partial(end_with, span))
                 return
-            span.tracer.finish(span.record)
+            span.finish()
         except Exception:
             report_fault("ending an RPC's handler")
 
@@ -113,14 +118,14 @@ def _begin(request: Any, received: wire.Received | None) -> _ServerSpan | None:
 
 
 @cached
-def _describe(call: Call) -> tuple[Site, dict[str, Value]]:
-    return site_of(call, SpanKind.SERVER), {
-        _names.RPC_PATH: call.path,
-        _names.RPC_DEPTH: call.depth_above + 1,
+def _describe(call: Call) -> tuple[SpanTemplate, dict[str, Value]]:
+    return template_of(call, SpanKind.SERVER), {
+        names.RPC_PATH: call.path,
+        names.RPC_DEPTH: call.depth_above + 1,
     }
 
 
-def _record_remote(record: Record, text: str, kind: type) -> None:
+def _record_remote(span: LiveSpan, text: str, kind: type) -> None:
     """Of the exception, torch has kept only its type and a text that ends in its traceback."""
     name = kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
     _, found, message = text.rpartition(f"{kind.__qualname__}: ")
@@ -130,7 +135,4 @@ def _record_remote(record: Record, text: str, kind: type) -> None:
         "exception.message": message,
         "exception.stacktrace": clean_text(text[-MAX_TEXT:]),
     }
-    if not record.finished:
-        record.status, record.status_message = StatusCode.ERROR, f"{name}: {message}".removesuffix(": ")
-        record.events = [*record.events, Event("exception", monotonic_ns(), described)]
-        record.attributes = {**(record.attributes or {}), _names.ERROR_TYPE: described["exception.type"]}
+    span.fail_with(described)

@@ -9,21 +9,20 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable
-from time import monotonic_ns
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from otel_torch._compiling import never_compile
-from otel_torch._faults import report_fault
+from otel_torch._common.compiling import never_compile
+from otel_torch._common.faults import report_fault
+from otel_torch._config.settings import HookSettings
 from otel_torch._hooks.backward import as_backward
 from otel_torch._hooks.optimizer import as_update
 from otel_torch._hooks.patches import Patches
-from otel_torch._settings import HookSettings
-from otel_torch._tracing.handlers import HandlerLoop
-from otel_torch._tracing.phases import current_loop
-from otel_torch._tracing.tracer import this_thread
+from otel_torch._recording import events
+from otel_torch._recording.loop import this_thread
+from otel_torch._recording.phases import announce, tracer_for
 
 
 class _Autograd(threading.local):
@@ -52,13 +51,14 @@ def install(patches: Patches, settings: HookSettings) -> None:
 def note_forward() -> None:
     """Tell this thread's loop that it is training, if it is between a context's start and its backward."""
     try:
-        loop = current_loop() if _autograd.in_forward and torch.is_grad_enabled() else None
-        if loop is not None and not loop.depth and loop.tracer.steps.detecting:
-            at = monotonic_ns(), loop.tracer.mark() if this_thread.uses_device else None
-            with loop.tracer.lock:
-                loop.call(at, trains=True, evaluates=False)
-                if isinstance(loop, HandlerLoop):
-                    loop.enlist()  # a context is opened by a trainer, never by those that serve it
+        loop = this_thread.loop
+        if (
+            _autograd.in_forward
+            and torch.is_grad_enabled()
+            and (tracer := tracer_for(loop))
+            and tracer.detecting
+        ):
+            announce(tracer, loop, events.TRAINING)
     except Exception:
         report_fault("tracing a forward by RPC")
 

@@ -17,8 +17,8 @@ from opentelemetry.baggage.propagation import W3CBaggagePropagator
 from opentelemetry.context import Context
 from opentelemetry.trace import SpanContext, TraceFlags, TraceState
 
-from otel_torch._attributes import MAX_NAME, clean_text
-from otel_torch._faults import warn_once
+from otel_torch._common.attributes import MAX_NAME, clean_text
+from otel_torch._common.faults import warn_once
 from otel_torch._hooks.rpc.calls import MAX_PATH, Call
 
 # No pickle ends like this: its last byte is always a full stop.

@@ -12,14 +12,17 @@ from typing import Any
 
 from torch import nn
 
-from otel_torch import _compiling
+from otel_torch._common import compiling
+from otel_torch._common.interrupts import WeakKeyDict
 from otel_torch._hooks.calls import Function, guarded
 from otel_torch._hooks.describe.record import record
 from otel_torch._hooks.eager import is_tracing
 from otel_torch._hooks.patches import Patches
-from otel_torch._tracing.tracer import Tracer, process, this_thread
+from otel_torch._recording.loop import this_thread
+from otel_torch._recording.setup import end_setup
+from otel_torch._recording.tracer import Tracer, process
 
-_seen: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Tracer]] = weakref.WeakKeyDictionary()
+_seen: WeakKeyDict[nn.Module, weakref.ref[Tracer]] = WeakKeyDict()
 
 
 def watch_first_forward(patches: Patches) -> None:
@@ -27,7 +30,7 @@ def watch_first_forward(patches: Patches) -> None:
         def wrap(prepare: Function) -> Function:
             def wrapper(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
                 result = prepare(owner, *args, **kwargs)
-                if not _compiling.is_dynamo_compiling() and patches.active:
+                if not compiling.is_dynamo_compiling() and patches.active:
                     guarded(_notice, find_root, owner)
                 return result
 
@@ -50,8 +53,10 @@ def _notice(find_root: Callable[[Any], nn.Module | None], owner: object) -> None
     model, tracer = find_root(owner), process.tracer
     if model is None or tracer is None or _seen.get(model) is weakref.ref(tracer):
         return
-    if this_thread.paused or is_tracing():
+    if this_thread.loop.captured is not None or is_tracing():
         return
     _seen[model] = weakref.ref(tracer)
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        tracer.layout.data_parallel = model.process_group.size()
     record(model, only_if_new=True)
-    tracer.end_setup()
+    end_setup(tracer)

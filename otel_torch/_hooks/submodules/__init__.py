@@ -6,28 +6,27 @@ It wraps `Module.__call__` once more, round the wrapper for `forward`, so that `
 from __future__ import annotations
 
 import threading
-import weakref
-from time import monotonic_ns
 from types import TracebackType
 from typing import Any
 
 import torch
 from torch import nn
 
-from otel_torch import _compiling
-from otel_torch._compiling import never_compile
-from otel_torch._faults import warn_once
+from otel_torch._common import compiling
+from otel_torch._common.compiling import never_compile
+from otel_torch._common.faults import warn_once
+from otel_torch._common.interrupts import WeakKeyDict
+from otel_torch._config.settings import HookSettings
 from otel_torch._hooks.calls import Function, guarded
-from otel_torch._hooks.eager import in_backward, is_tracing
+from otel_torch._hooks.eager import is_tracing
 from otel_torch._hooks.forward import tell_dynamo
 from otel_torch._hooks.patches import Patches
 from otel_torch._hooks.submodules.backward import LayerBackward, hooks_would_be_compiled, running_backward
 from otel_torch._hooks.submodules.layers import Layer, find_layers
-from otel_torch._settings import HookSettings
-from otel_torch._tracing.context import SPAN_KEY, get_context
-from otel_torch._tracing.placing import AUTOMATIC, mark_for
-from otel_torch._tracing.spans import Block
-from otel_torch._tracing.tracer import Tracer, process, this_thread
+from otel_torch._recording.context import current_span
+from otel_torch._recording.loop import this_thread
+from otel_torch._recording.spans import Block, PlacedBlock
+from otel_torch._recording.tracer import Tracer, in_backward, process
 
 
 class _Thread(threading.local):
@@ -36,7 +35,7 @@ class _Thread(threading.local):
 
 _this_thread = _Thread()
 # A recomputation calls a layer without its model.
-_last_known: weakref.WeakKeyDictionary[nn.Module, Layer] = weakref.WeakKeyDictionary()
+_last_known: WeakKeyDict[nn.Module, Layer] = WeakKeyDict()
 
 
 def install(patches: Patches, settings: HookSettings) -> None:
@@ -45,14 +44,15 @@ def install(patches: Patches, settings: HookSettings) -> None:
         return
 
     def wrap(call_module: Function) -> Function:
-        def wrapper(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if _compiling.is_dynamo_compiling():
-                return call_module(module, *args, **kwargs)
-            call = guarded(_call_of, module, settings.depth) if patches.active else None
+        # torch's profiler reads the local `self` of `Module.__call__`, and crashes if there is none.
+        def wrapper(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if compiling.is_dynamo_compiling():
+                return call_module(self, *args, **kwargs)
+            call = guarded(_call_of, self, settings.depth) if patches.active else None
             if call is None:
-                return call_module(module, *args, **kwargs)
+                return call_module(self, *args, **kwargs)
             with call:
-                output = call_module(module, *args, **kwargs)
+                output = call_module(self, *args, **kwargs)
             if call.backward is not None:
                 guarded(call.backward.watch, output)
             return output
@@ -95,16 +95,16 @@ class _Call:
 
 def _call_of(module: nn.Module, depth: int) -> _Call | None:
     outer, recomputes = _this_thread.call, in_backward()
-    if not (recomputes or this_thread.nested):
+    if not (recomputes or this_thread.loop.nested):
         # Inside a model that has no `forward` span, as in a loader's worker, nothing has one.
         return None if outer else _call_of_model(module, depth)
     layers = _last_known if recomputes else outer.layers if outer else {}
     layer, tracer = layers.get(module), process.tracer
-    if layer is None or tracer is None or this_thread.paused or is_tracing():
+    if layer is None or tracer is None or this_thread.loop.captured is not None or is_tracing():
         return None
     if outer and outer.layer is layer and outer.module is not module and outer.recomputes == recomputes:
         return None  # its wrapper has the span
-    if recomputes and tracer.backward is None:
+    if recomputes and tracer.running_backward() is None:
         return None
     return _call_of_layer(tracer, module, layer, recomputes)
 
@@ -123,19 +123,18 @@ def _call_of_model(model: nn.Module, depth: int) -> _Call | None:
 def _call_of_layer(tracer: Tracer, module: nn.Module, layer: Layer, recomputes: bool) -> _Call:
     call = _Call(module)
     call.layer, call.recomputes = layer, recomputes
-    span = call.span = Block(tracer, layer.recompute if recomputes else layer.forward)
     outer = call.outer
     if outer and outer.recomputes == recomputes:
         call.enclosing = outer.enclosing
     elif recomputes:
         call.enclosing = running_backward()
-    context = get_context()
-    current = context.get(SPAN_KEY)
-    if recomputes and type(current) is not Block and call.enclosing and call.enclosing.record:
+    if recomputes and not isinstance(current_span(), Block) and call.enclosing and call.enclosing.span:
         # A layer's backward is never the current span, since it begins in one hook and ends in another.
-        span.begin(context, call.enclosing.record, monotonic_ns(), mark_for(tracer, AUTOMATIC))
+        call.span = PlacedBlock(tracer, layer.recompute)
+        call.span.parent = call.enclosing.span
     else:
-        span.__enter__()
+        call.span = Block(tracer, layer.recompute if recomputes else layer.forward)
+    call.span.__enter__()
     if _will_run_backward(call, layer):
         call.backward = call.enclosing = LayerBackward(layer.backward, call.enclosing)
     return call
@@ -149,4 +148,4 @@ def _will_run_backward(call: _Call, layer: Layer) -> bool:
     # Reentrant checkpointing, a Python function, runs backward through what it recomputes. The other kind
     # only takes the values.
     reenters = isinstance(torch._C._current_autograd_node(), torch.autograd.function.BackwardCFunction)
-    return reenters and not (call.enclosing and call.enclosing.site is layer.backward)
+    return reenters and not (call.enclosing and call.enclosing.template is layer.backward)

@@ -11,6 +11,7 @@ it holds no node and no tensor.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import sys
 import threading
 from collections import UserDict, deque
@@ -21,14 +22,17 @@ from typing import Any
 
 import torch
 
-from otel_torch import _compiling, _names
-from otel_torch._compiling import never_compile
-from otel_torch._finished import Site
+from otel_torch._clocks.marks import CudaTimestamp
+from otel_torch._common import compiling, names
+from otel_torch._common.compiling import never_compile
+from otel_torch._common.interrupts import reraise_interrupt
+from otel_torch._common.spans import SpanTemplate
 from otel_torch._hooks.calls import guarded
-from otel_torch._tracing.context import SPAN_KEY, get_context
-from otel_torch._tracing.placing import AUTOMATIC, find_parent, mark_for
-from otel_torch._tracing.records import Instant, Record
-from otel_torch._tracing.tracer import Tracer, process
+from otel_torch._recording.context import current_span
+from otel_torch._recording.device import AUTOMATIC, device_clock
+from otel_torch._recording.live_span import LiveSpan
+from otel_torch._recording.starting import log_span
+from otel_torch._recording.tracer import mark_for, process
 
 # How many objects in an output are looked at, nearest first.
 _MAX_OUTPUTS = 512
@@ -49,13 +53,12 @@ _this_thread = _Thread()
 class LayerBackward:
     """Make one just before the call. With `retain_graph`, it gives a span for each backward."""
 
-    record: Record | None = None
-    _tracer: Tracer
-    _latest: Instant
+    span: LiveSpan | None = None
+    _latest: tuple[int, CudaTimestamp | None]
     _exits = _exits_left = 0
 
-    def __init__(self, site: Site, outer: LayerBackward | None) -> None:
-        self.site = site
+    def __init__(self, template: SpanTemplate, outer: LayerBackward | None) -> None:
+        self.template = template
         self._outer = outer
         self._nodes = range(_next_node_number(), sys.maxsize)
 
@@ -85,60 +88,50 @@ class LayerBackward:
 
     @never_compile
     def _on_entry(self, gradients: object) -> None:
-        if not _compiling.is_dynamo_compiling() and self.record is None:
+        if not compiling.is_dynamo_compiling() and self.span is None:
             guarded(self._begin)
 
     @never_compile
     def _on_exit(self, results: object, gradients: object) -> None:
-        if not _compiling.is_dynamo_compiling() and self.record is not None:
-            guarded(self._pass_exit, self.record)
+        if not compiling.is_dynamo_compiling() and self.span is not None:
+            guarded(self._pass_exit, self.span)
 
-    def _begin(self) -> Record | None:
+    def _begin(self) -> LiveSpan | None:
         tracer = process.tracer
-        if self.record is not None or tracer is None or tracer.backward is None:
-            return self.record
+        if self.span is not None or tracer is None or (backward := tracer.running_backward()) is None:
+            return self.span
         # On a node that both hooked, the inner call's hook runs first.
         outer = self._outer and self._outer._begin()
-        parent = outer or find_parent(tracer, get_context().get(SPAN_KEY))
-        self._tracer, self._exits_left = tracer, self._exits
-        self._latest = monotonic_ns(), mark_for(tracer, AUTOMATIC)
-        record = self.record = tracer.begin(self.site, parent, self._latest)
-        _this_thread.begun = [*(other for other in _this_thread.begun if other.record), self]
-        _when_engine_ends(_Ending(self, record))
-        return record
+        self._exits_left = self._exits
+        span = self.span = LiveSpan(self.template, monotonic_ns())
+        span.start_mark = mark_for(tracer, AUTOMATIC)
+        self._latest = span.start_ns, span.start_mark
+        log_span(tracer, span, outer or current_span())
+        _this_thread.begun = [*(other for other in _this_thread.begun if other.span), self]
+        # Some of its nodes may not run, as for an unused output. A backward that fails calls no callback.
+        _when_engine_ends(functools.partial(guarded, self._end, span))
+        backward.on_leave += (functools.partial(self._end_with_failed_backward, span),)
+        return span
 
-    def _pass_exit(self, record: Record) -> None:
-        now = monotonic_ns(), record.start_mark and self._tracer.clock.mark_end(record.start_mark)
+    def _pass_exit(self, span: LiveSpan) -> None:
+        now = monotonic_ns(), span.start_mark and device_clock.mark_end(span.start_mark)
         layer: LayerBackward | None = self
         while layer is not None:
             layer._latest, layer = now, layer._outer
         self._exits_left -= 1
         if not self._exits_left:
-            self.end(record, completed=True)
+            self._end(span)
 
-    def end(self, record: Record, completed: bool) -> None:
-        if self.record is record:
-            self.record = None
-            if not completed:
-                record.attributes = {_names.TIMING: _names.Timing.UPPER_BOUND}
-            self._tracer.finish(record, self._latest if completed else None)
+    def _end(self, span: LiveSpan) -> None:
+        if self.span is span:
+            self.span = None
+            span.finish_at(*self._latest)
 
-
-class _Ending:
-    """Ends a span some of whose nodes did not run, as for an unused output or `autograd.grad`."""
-
-    def __init__(self, layer: LayerBackward, record: Record) -> None:
-        self._layer, self._record = layer, record
-
-    @never_compile
-    def __call__(self) -> None:
-        guarded(self._layer.end, self._record, True)
-
-    @never_compile
-    def __del__(self) -> None:
-        """A backward that fails drops its callbacks without calling them."""
-        if not self._record.finished:
-            guarded(self._layer.end, self._record, False)
+    def _end_with_failed_backward(self, span: LiveSpan, backward: LiveSpan) -> None:
+        if self.span is span:
+            self.span = None
+            span.annotate(names.TIMING, names.Timing.UPPER_BOUND)
+            span.finish_at(backward.end_ns, backward.end_mark)
 
 
 def running_backward() -> LayerBackward | None:
@@ -146,7 +139,7 @@ def running_backward() -> LayerBackward | None:
     node = torch._C._current_autograd_node()
     number = -1 if node is None else node._sequence_nr()
     return next(
-        (layer for layer in reversed(_this_thread.begun) if layer.record and number in layer._nodes), None
+        (layer for layer in reversed(_this_thread.begun) if layer.span and number in layer._nodes), None
     )
 
 
@@ -181,5 +174,6 @@ def _makers(tensor: torch.Tensor) -> list[Any]:
     try:
         nodes = [tensor.grad_fn, None if tensor._base is None else tensor._base.grad_fn]
     except RuntimeError:
+        reraise_interrupt()
         return []  # a view that autograd can no longer follow, which is an error only if it is used
     return [node for node in nodes if node is not None]

@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 
 from torch import jit, nn
 
-from otel_torch import _names
-from otel_torch._attributes import MAX_NAME, clean_text
-from otel_torch._finished import Site
+from otel_torch._common import names
+from otel_torch._common.attributes import MAX_NAME, clean_text
+from otel_torch._common.names import Kind
+from otel_torch._common.spans import SpanTemplate
 from otel_torch._hooks.wrappers import class_name, unwrap, wrapped_child
-from otel_torch._names import Kind
 
 
 class Layer(NamedTuple):
-    """The sites of one submodule's spans."""
+    """The templates of one submodule's spans."""
 
-    forward: Site
-    backward: Site
-    recompute: Site
+    forward: SpanTemplate
+    backward: SpanTemplate
+    recompute: SpanTemplate
 
 
 def find_layers(root: nn.Module, depth: int) -> dict[nn.Module, Layer]:
@@ -64,8 +64,8 @@ def _only_holds(kind: type) -> bool:
 @functools.lru_cache(maxsize=16_384)
 def _layer(path: str, kind: type) -> Layer:
     path = clean_text(path, MAX_NAME)
-    shared = {_names.MODULE_PATH: path, _names.MODULE_CLASS: class_name(kind)}
-    names = {"forward": path, "backward": path, "recompute": f"{path} (recompute)"}
+    shared = {names.MODULE_PATH: path, names.MODULE_CLASS: class_name(kind)}
+    labels = {"forward": path, "backward": path, "recompute": f"{path} (recompute)"}
     return Layer(
-        *(Site(names[way], Kind.MODULE, {**shared, _names.MODULE_PASS: way}) for way in Layer._fields)
+        *(SpanTemplate(labels[way], Kind.MODULE, {**shared, names.MODULE_PASS: way}) for way in Layer._fields)
     )

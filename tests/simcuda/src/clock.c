@@ -22,12 +22,26 @@ ns_t device_clock(ns_t time) {
     return age / sim_state.tick_ns * sim_state.tick_ns;
 }
 
-/* The caller holds the lock once. Other threads may go on meanwhile. */
+/* The caller holds the simulator's lock once. Other threads may go on meanwhile. */
+static void nap(ns_t duration) {
+    leave(NULL);
+    nanosleep(&(struct timespec){.tv_nsec = duration < NAP_NS ? duration : NAP_NS}, NULL);
+    enter(__func__);
+}
+
 void block_until(ns_t time) {
+    devices[current_device].blocked_threads++;
+    for (ns_t left; (left = time - now()) > 0;) nap(left);
+    devices[current_device].blocked_threads--;
+}
+
+void synchronize(ns_t time) {
     sim_state.host_syncs++;
-    for (ns_t left; (left = time - now()) > 0;) {
-        leave(NULL);
-        nanosleep(&(struct timespec){.tv_nsec = left < NAP_NS ? left : NAP_NS}, NULL);
-        enter(__func__);
-    }
+    block_until(time);
+}
+
+/* That a blocked thread holds this lock is the worst case. torch reports that cudaEventQuery can hang on
+ * it: see finishedGPUExecutionInternal in ProcessGroupNCCL.cpp. */
+void wait_for_context_lock(void) {
+    while (sim_state.context_lock && devices[current_device].blocked_threads) nap(NAP_NS);
 }

@@ -2,7 +2,7 @@
 #include "sim.h"
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *handle, unsigned flags) {
-    CONTEXT_CALL;
+    LOCKING_CALL;
     FAIL_IF_BROKEN(current_device);
     Event *event = *handle = malloc(sizeof *event);
     *event = (Event){.device = current_device, .flags = flags};
@@ -20,7 +20,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t handle, unsigned flags) {
-    CONTEXT_CALL;
+    LOCKING_CALL;
     Stream *stream = stream_of(handle);
     FAIL_IF_BROKEN(stream->device);
     FAIL_IF(event->device != stream->device, cudaErrorInvalidResourceHandle);
@@ -28,13 +28,13 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t handle, uns
     FAIL_IF(capture && capture->invalid, cudaErrorStreamCaptureInvalidated);
     event->recorded = true;
     sim_state.records++;
-    if (capture) sim_state.captured_records++;
+    if (capture && !(event->flags & cudaEventDisableTiming)) sim_state.captured_records++;
     if (capture && (flags & cudaEventRecordExternal)) {
         event->in_graph = true;
         add_node(capture, 0, event);
     } else {
         event->capture = capture;
-        event->time = capture ? 0 : next_start(stream);
+        event->time = capture ? 0 : add_to_queue(stream, 0);
     }
     return cudaSuccess;
 }
@@ -53,7 +53,7 @@ static cudaError_t unreadable(Event *event) {
 
 /* That a query makes a context is the worst case; torchcomms PR 777 reports it. */
 cudaError_t cudaEventQuery(cudaEvent_t event) {
-    CONTEXT_CALL;
+    LOCKING_CALL;
     if (unreadable(event)) return last_error;
     FAIL_IF_UNSAFE;
     return now() >= event->time ? cudaSuccess : cudaErrorNotReady;
@@ -63,12 +63,12 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
     RUNTIME_CALL;
     if (unreadable(event)) return last_error;
     FAIL_IF_UNSAFE;
-    block_until(event->time);
+    synchronize(event->time);
     return cudaSuccess;
 }
 
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
-    CONTEXT_CALL;
+    LOCKING_CALL;
     if (unreadable(start) || unreadable(end)) return last_error;
     FAIL_IF(!start->recorded || !end->recorded || start->device != end->device, cudaErrorInvalidResourceHandle);
     FAIL_IF((start->flags | end->flags) & cudaEventDisableTiming, cudaErrorInvalidResourceHandle);

@@ -55,22 +55,29 @@ static enum cudaStreamCaptureStatus status_of(Capture *capture) {
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t handle, enum cudaStreamCaptureStatus *status) {
-    CONTEXT_CALL;
+    LOCKING_CALL;
     *status = status_of(capture_of(stream_of(handle)));
     return cudaSuccess;
 }
 
+#if CUDART_VERSION < 13000
+#define EDGES
+#else
+#define EDGES const cudaGraphEdgeData **edges,
+#endif
+
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle, enum cudaStreamCaptureStatus *status,
                                      unsigned long long *id, cudaGraph_t *graph,
-                                     const cudaGraphNode_t **dependencies, const cudaGraphEdgeData **edges,
-                                     size_t *count) {
+                                     const cudaGraphNode_t **dependencies, EDGES size_t *count) {
     RUNTIME_CALL;
     Capture *capture = capture_of(stream_of(handle));
     *status = status_of(capture);
     if (id) *id = capture ? capture->id : 0;
     if (graph) *graph = capture ? capture->graph : NULL;
     if (dependencies) *dependencies = NULL;
+#if CUDART_VERSION >= 13000
     if (edges) *edges = NULL;
+#endif
     if (count) *count = 0;
     return cudaSuccess;
 }
@@ -119,6 +126,10 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *executable, cudaGraph
     RUNTIME_CALL;
     *executable = (cudaGraphExec_t)graph;
     return cudaSuccess;
+}
+
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t *executable, cudaGraph_t graph, unsigned long long flags) {
+    return cudaGraphInstantiateWithFlags(executable, graph, flags);
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t handle) {

@@ -12,26 +12,38 @@ typedef struct {
 
 typedef struct {
     int size, rank;
+    ns_t tail; /* when its latest kernel ends */
 } Comm;
+
+typedef struct {
+    Comm *comm;
+    Stream *stream;
+} Launch;
 
 /* NCCL launches the calls of a group at its end, as one kernel on each stream. */
 static __thread struct {
     int depth, count;
-    Stream *streams[MAX_GROUP_STREAMS];
+    Launch launches[MAX_GROUP_STREAMS];
 } group;
 
-static int launch(Stream *stream) {
+/* A communicator's kernels run in the order of their launch, whatever their streams. */
+static int launch(Launch call) {
     ENTER;
+    Stream *stream = call.stream;
     sim_state.last_nccl_stream = stream == &devices[stream->device].default_stream ? NULL : stream;
-    return enqueue(stream, sim_state.collective_ns) ? UNHANDLED_CUDA_ERROR : 0;
+    bool runs_now = !capture_of(stream);
+    if (runs_now) stream->tail = later(stream->tail, call.comm->tail);
+    if (enqueue(stream, sim_state.collective_ns)) return UNHANDLED_CUDA_ERROR;
+    if (runs_now) call.comm->tail = stream->tail;
+    return 0;
 }
 
-static int collective(cudaStream_t handle) {
-    Stream *stream = stream_of(handle);
-    if (!group.depth || group.count == MAX_GROUP_STREAMS) return launch(stream);
+static int collective(Comm *comm, cudaStream_t handle) {
+    Launch call = {comm, stream_of(handle)};
+    if (!group.depth || group.count == MAX_GROUP_STREAMS) return launch(call);
     for (int index = 0; index < group.count; index++)
-        if (group.streams[index] == stream) return 0;
-    group.streams[group.count++] = stream;
+        if (group.launches[index].stream == call.stream) return 0;
+    group.launches[group.count++] = call;
     return 0;
 }
 
@@ -43,7 +55,7 @@ int ncclGroupStart(void) {
 int ncclGroupEnd(void) {
     int result = 0;
     if (--group.depth == 0)
-        while (group.count) result |= launch(group.streams[--group.count]);
+        while (group.count) result |= launch(group.launches[--group.count]);
     return result;
 }
 
@@ -100,17 +112,17 @@ static size_t bytes(size_t count, int type) {
 
 int ncclAllReduce(void *in, void *out, size_t count, int type, int operation, Comm *comm, cudaStream_t stream) {
     memmove(out, in, bytes(count, type));
-    return collective(stream);
+    return collective(comm, stream);
 }
 
 int ncclAllGather(void *in, char *out, size_t count, int type, Comm *comm, cudaStream_t stream) {
     for (int rank = 0; rank < comm->size; rank++)
         memmove(out + rank * bytes(count, type), in, bytes(count, type));
-    return collective(stream);
+    return collective(comm, stream);
 }
 
 #define COLLECTIVE(name, ...) \
-    int name(__VA_ARGS__, Comm *comm, cudaStream_t stream) { return collective(stream); }
+    int name(__VA_ARGS__, Comm *comm, cudaStream_t stream) { return collective(comm, stream); }
 
 COLLECTIVE(ncclAlltoAll, void *in, void *out, size_t count, int type)
 COLLECTIVE(ncclBcast, void *buffer, size_t count, int type, int root)

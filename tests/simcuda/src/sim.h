@@ -14,6 +14,7 @@
 #include <string.h>
 
 #define MAX_DEVICES 8
+#define MAX_QUEUE_DEPTH 1024
 #define DEVICE_MEMORY (16ULL << 30)
 
 typedef int64_t ns_t;
@@ -36,6 +37,8 @@ struct CUstream_st {
     int device, priority;
     ns_t tail; /* when its queued work ends */
     Capture *capture;
+    int64_t queued;             /* how many kernels and records it has been given */
+    ns_t ends[MAX_QUEUE_DEPTH]; /* when the latest of them end */
 };
 
 struct CUevent_st {
@@ -49,6 +52,7 @@ struct CUevent_st {
 typedef struct {
     const char *context_creator; /* the call that made the primary context; NULL without one */
     cudaError_t sticky_error;
+    int blocked_threads; /* those that wait for it inside a call */
     Stream default_stream;
 } Device;
 
@@ -57,7 +61,7 @@ typedef struct {
     ns_t kernel_ns, gemm_ns, collective_ns;
     ns_t skipped_ns, tick_ns;
     double drift_ppm;
-    int64_t one_queue;
+    int64_t one_queue, context_lock, queue_depth;
     int64_t calls, calls_after_fork, host_syncs, live_events, destroyed_events, records, captured_records;
     Stream *last_nccl_stream;
 } State;
@@ -81,10 +85,13 @@ void need_context(const char *call);
 ns_t now(void);
 ns_t device_clock(ns_t time);
 void block_until(ns_t time);
+void synchronize(ns_t time);
+void wait_for_context_lock(void);
 
 /* streams.c */
 Stream *stream_of(cudaStream_t handle);
 ns_t next_start(Stream *stream);
+ns_t add_to_queue(Stream *stream, ns_t duration);
 cudaError_t enqueue(Stream *stream, ns_t duration);
 
 /* graphs.c */
@@ -110,6 +117,11 @@ static inline ns_t later(ns_t a, ns_t b) { return a > b ? a : b; }
 #define CONTEXT_CALL \
     RUNTIME_CALL;    \
     need_context(__func__)
+
+/* One that also needs the context's lock. */
+#define LOCKING_CALL \
+    CONTEXT_CALL;    \
+    wait_for_context_lock()
 
 #define FAIL_IF_BROKEN(device) FAIL_IF(devices[device].sticky_error, devices[device].sticky_error)
 

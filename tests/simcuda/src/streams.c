@@ -20,6 +20,13 @@ ns_t next_start(Stream *stream) {
     return later(sim_state.one_queue ? device_tail(stream->device) : stream->tail, now());
 }
 
+/* Returns when the new entry ends. A full queue blocks the caller until there is room. */
+ns_t add_to_queue(Stream *stream, ns_t duration) {
+    int64_t depth = sim_state.queue_depth;
+    if (depth && stream->queued >= depth) block_until(stream->ends[(stream->queued - depth) % MAX_QUEUE_DEPTH]);
+    return stream->ends[stream->queued++ % MAX_QUEUE_DEPTH] = next_start(stream) + duration;
+}
+
 cudaError_t enqueue(Stream *stream, ns_t duration) {
     FAIL_IF_BROKEN(stream->device);
     Capture *capture = capture_of(stream);
@@ -27,7 +34,7 @@ cudaError_t enqueue(Stream *stream, ns_t duration) {
     if (capture)
         add_node(capture, duration, NULL);
     else
-        stream->tail = next_start(stream) + duration;
+        stream->tail = add_to_queue(stream, duration);
     return cudaSuccess;
 }
 
@@ -82,6 +89,7 @@ static cudaError_t unreadable(Stream *stream) {
 
 cudaError_t cudaStreamQuery(cudaStream_t handle) {
     RUNTIME_CALL;
+    wait_for_context_lock();
     if (unreadable(stream_of(handle))) return last_error;
     return now() >= stream_of(handle)->tail ? cudaSuccess : cudaErrorNotReady;
 }
@@ -89,7 +97,7 @@ cudaError_t cudaStreamQuery(cudaStream_t handle) {
 cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
     RUNTIME_CALL;
     if (unreadable(stream_of(handle))) return last_error;
-    block_until(stream_of(handle)->tail);
+    synchronize(stream_of(handle)->tail);
     return cudaSuccess;
 }
 
@@ -98,7 +106,7 @@ cudaError_t cudaDeviceSynchronize(void) {
     FAIL_IF_BROKEN(current_device);
     for (Stream *stream = created; stream; stream = stream->next)
         FAIL_IF(stream->device == current_device && spoils_capture(stream), cudaErrorStreamCaptureUnsupported);
-    block_until(device_tail(current_device));
+    synchronize(device_tail(current_device));
     return cudaSuccess;
 }
 

@@ -1,0 +1,1 @@
+"""What all parts share: attribute names, the finished span, and the guard for our own faults."""

@@ -1,0 +1,1 @@
+"""Sends spans to a backend by OTLP, over HTTP or gRPC."""

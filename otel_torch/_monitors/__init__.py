@@ -1,0 +1,1 @@
+"""Watches a running job from a background thread."""

@@ -1,0 +1,1 @@
+"""Follows a job while it runs, for `otel-torch watch`."""

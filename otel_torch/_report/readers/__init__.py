@@ -1,0 +1,1 @@
+"""Turns files and backends into one Arrow table of spans."""

@@ -1,0 +1,1 @@
+"""Puts an analysis into words, tables and files."""
