@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -68,6 +69,7 @@ def run_traced(command: Sequence[str], variables: Mapping[str, str]) -> int:
     with shared as folder, GroupSignalProbe(_FORWARDED) as probe:
         path = os.pathsep.join(filter(None, [str(_BOOTSTRAP), os.environ.get("PYTHONPATH")]))
         environment = {**os.environ, **variables, "PYTHONPATH": path, launched.FOLDER_VARIABLE: folder}
+        began_ns = time.time_ns()
         try:
             # Launchers such as mpirun hand their ranks open descriptors.
             child = subprocess.Popen(command, env=environment, close_fds=False)
@@ -77,7 +79,7 @@ def run_traced(command: Sequence[str], variables: Mapping[str, str]) -> int:
             print(f"otel-torch: cannot run {command[0]}: {cause}; {advice}", file=sys.stderr)
             return 127 if is_missing else 126
         code = _wait_for(child, probe)
-        note_endings(Path(folder), child.pid, code, variables)
+        note_endings(Path(folder), child.pid, began_ns, code, variables)
         if not Path(folder, launched.MARK).exists() and not sdk_disabled():
             print(
                 "otel-torch: nothing was traced on this machine. No process ran a module, a loader or a "

@@ -269,6 +269,7 @@ PROCESS_STOPPED: Final = "torch.process.stopped"  # whether its launcher ended i
 PROCESS_HANDLING: Final = "torch.process.handling"  # the exception that it was cleaning up after
 PROCESS_HANDLING_STACK: Final = "torch.process.handling_stack"
 PROCESS_WAS_FROZEN: Final = "torch.process.was_frozen"  # no Python thread was running
+PROCESS_UNTRACED: Final = "torch.process.untraced"  # it is a command that failed before anything was traced
 PROCESS_PHASE: Final = "torch.process.phase"
 PROCESS_AFTER_PHASE: Final = "torch.process.after_phase"  # the last one, if it was in none
 EXCEPTION_TYPE: Final = "exception.type"

@@ -229,6 +229,7 @@ def _how(process: Process, has_victims: bool) -> dict[str, Any]:
         "signal": signal_name(code) if cause == Outcome.KILLED else None,
         "stopped": bool(process.was_stopped) and cause == Outcome.KILLED,
         "was_frozen": span.attributes.get(names.PROCESS_WAS_FROZEN) is True,
+        "untraced": span.attributes.get(names.PROCESS_UNTRACED) is True,
         "stack": stack,
     }
 

@@ -52,7 +52,7 @@ def crash_clause(finding: Finding, many: bool) -> str:
         did = "exited early" if code is None else f"exited{'' if code else ' early'} with code {code}"
     else:
         did = "ran out of memory" if cause == OUT_OF_MEMORY else "raised an exception"
-    when = " before its first step"
+    when = " before anything was traced" if details["untraced"] else " before its first step"
     if finding.steps:
         when = f" {'after' if details['after_step'] else 'in'} step {finding.steps[0]}"
     if details["in_evaluation"]:
@@ -92,4 +92,4 @@ def _hint(finding: Finding) -> str:
         return " For its stack, set PYTHONFAULTHANDLER=1 and send stderr to a file."
     if details["signal"] == "SIGKILL" and not (details["stopped"] or details.get("near_limit")):
         return " The kernel sends that when memory runs out; see dmesg or the scheduler's log."
-    return ""
+    return " The command's own output should say why." if details["untraced"] else ""
