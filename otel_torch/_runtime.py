@@ -72,7 +72,7 @@ class Run:
         self._status = self._start_status()
         self._watchdog = Watchdog(self.reader, self._status, self.pipeline.drain_soon)
         self._monitor = ProcessMonitor(self.tracer)
-        self.running = True
+        self.running = self._is_exporting = True
 
     def note_ending(self, is_exiting: bool, will_be_killed: bool = False) -> None:
         """Say how the process ends. Files have the status file, so only other destinations get a span."""
@@ -98,15 +98,34 @@ class Run:
         drained = self.pipeline.drain(deadline)
         return self.fanout.flush(deadline) and drained
 
+    def end(self, is_exiting: bool, deadline: float) -> bool:
+        """The pipeline reads the log for us: on this thread a signal's handler could cut a ruling short."""
+        read_by = time.monotonic() + seconds_until(deadline) / 4
+        self.tracer.identity.notice()
+        self.pipeline.catch_up(read_by)
+        self.note_ending(is_exiting)
+        end_setup(self.tracer)
+        self.pipeline.catch_up(read_by)
+        self.reader.end_everything()
+        return self.stop(deadline)
+
     def stop(self, deadline: float) -> bool:
         self.running = False
-        stopped = self.pipeline.stop(deadline)
-        delivered = self.fanout.shutdown(deadline)
+        delivered = self.stop_exporting(deadline)
         self._watchdog.stop(seconds_until(deadline))
         self._monitor.stop(seconds_until(deadline))
         self._status.close(seconds_until(deadline))
         self._metrics.close(deadline)
-        return delivered and stopped
+        return delivered
+
+    def stop_exporting(self, deadline: float) -> bool:
+        """A second call finishes what a signal's handler has cut short, and otherwise waits for nothing."""
+        stopped = True
+        if self._is_exporting:
+            stopped = self.pipeline.stop(deadline)
+            self.fanout.shutdown(deadline)
+            self._is_exporting = False
+        return stopped and self.fanout.all_delivered()
 
     def abandon(self) -> None:
         """Called in a forked child, which must not use its parent's connections."""
@@ -192,8 +211,7 @@ def flush(timeout: float) -> bool:
     run = _run
     if run is None:
         return True
-    deadline = time.monotonic() + timeout
-    return run.flush(deadline) if run.running else run.fanout.shutdown(deadline)
+    return run.flush(time.monotonic() + timeout) if run.running else run.fanout.all_delivered()
 
 
 def shutdown(timeout: float, is_exiting: bool = False) -> bool:
@@ -203,15 +221,13 @@ def shutdown(timeout: float, is_exiting: bool = False) -> bool:
     try:
         process.tracer = process.wake = None
         identity.handed_down().pop(_HANDED_DOWN, None)
-        if _run is None or not _run.running:
-            if _run is not None and is_exiting:
-                _run.note_ending(is_exiting)
-            return flush(timeout)
-        _run.tracer.identity.notice()
-        _run.note_ending(is_exiting)
-        end_setup(_run.tracer)
-        _run.reader.end_everything()
-        return _run.stop(deadline)
+        if _run is None:
+            return True
+        if _run.running:
+            return _run.end(is_exiting, deadline)
+        if is_exiting:
+            _run.note_ending(is_exiting)
+        return _run.stop_exporting(deadline)
     finally:
         _lock.release()
 

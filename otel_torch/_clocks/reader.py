@@ -6,8 +6,6 @@ deadline. Other threads append to `recorded` and call the public methods. The th
 
 from __future__ import annotations
 
-import contextlib
-import queue
 import threading
 import time
 from collections import defaultdict, deque
@@ -23,6 +21,7 @@ from otel_torch._common.faults import report_fault
 from otel_torch._common.names import Fallback
 from otel_torch._common.pacing import Pacer
 from otel_torch._common.spans import Stream
+from otel_torch._common.waiting import Event
 
 # A stream that passes no mark for this long counts as hung, and its spans go out with the host's times.
 STALL_NS = 60_000_000_000
@@ -51,8 +50,7 @@ class ReaderThread:
         self.recorded: deque[CudaTimestamp] = deque()
         self._device = device
         self._pool = pool
-        # Unlike a threading.Event, this has no lock that an interrupt could leave held.
-        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._woken = Event()
         # When the latest complete pass began.
         self._read_at = 0
         # When the pass under way last moved on. 0 between passes.
@@ -68,8 +66,7 @@ class ReaderThread:
         threading.Thread(target=self._run, name=f"otel-torch-cuda:{device.index}", daemon=True).start()
 
     def wake(self) -> None:
-        if self._wakeups.empty():
-            self._wakeups.put(None)
+        self._woken.set()
 
     def poll(self) -> None:
         """Wake the thread. If it has long been blocked in one call, the marks so far count as stalled."""
@@ -110,8 +107,8 @@ class ReaderThread:
             if self.recorded or self._pending or not self._read_at:
                 self._read()
             self._read_at, self._active_at, self._device.stalled_until = began, 0, 0
-            with contextlib.suppress(queue.Empty):
-                self._wakeups.get(timeout=_READ_EVERY_S)
+            self._woken.wait(_READ_EVERY_S)
+            self._woken.clear()
 
     def _read(self) -> None:
         """Give its time to each mark that the device has passed, and return its event to the pool."""

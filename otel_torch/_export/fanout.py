@@ -73,19 +73,21 @@ class ExportFanout:
             worker.begin_flush()
         for worker in self._workers:
             worker.finish_flush(deadline)
-        return all(worker.counters.all_delivered() for worker in self._workers)
+        return self.all_delivered()
 
     def shutdown(self, deadline: float) -> bool:
         if self._abandoned:
             return False
         with self._lock:
-            first, self._closed = not self._closed, True
-        if first:
-            for worker in self._workers:
-                worker.begin_close(deadline)
-            for worker in self._workers:
-                worker.finish_close(deadline)
-        return all(worker.counters.all_delivered() for worker in self._workers)
+            self._closed = True
+        for worker in self._workers:
+            worker.begin_close(deadline)
+        for worker in self._workers:
+            worker.finish_close(deadline)
+        return self.all_delivered()
+
+    def all_delivered(self) -> bool:
+        return not self._abandoned and all(worker.counters.all_delivered() for worker in self._workers)
 
     def stats(self) -> dict[str, Any]:
         if self._abandoned:

@@ -1,7 +1,7 @@
 """One destination's queue and thread, so that a slow destination delays no other.
 
 The pipeline thread calls `submit`. The worker's own thread calls the sink, and sleeps while there is nothing
-to do. Any thread may flush or close. `_changed` guards the queue and the requests to flush or close, and is
+to do. Any thread may flush or close. `_lock` guards the queue and the requests to flush or close, and is
 never held while the sink works.
 """
 
@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from otel_torch._common.faults import report_fault, warn_once
 from otel_torch._common.pacing import Pacer
 from otel_torch._common.spans import Batch
+from otel_torch._common.waiting import Condition
 from otel_torch._export.counters import WAITING, Dropped, ExportCounters
 from otel_torch._export.sink import Sink
 from otel_torch._export.threads import seconds_until, start_thread
@@ -36,14 +37,15 @@ class ExportWorker:
         self._active = sink
         self._queue = TraceQueue(CAPACITY)
         self._pacer = Pacer()
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = Condition()
         self._flushes_asked = self._flushes_done = 0
         self._close_by: float | None = None
         self._closed = False
         self._thread = start_thread(sink.name, self._run)
 
     def submit(self, batches: Sequence[Batch], spans: int) -> None:
-        with self._changed:
+        with self._lock:
             self.counters.add(spans, WAITING)
             dropped = self._queue.add(batches, spans)
             self.counters.move(dropped, WAITING, Dropped.QUEUE_FULL)
@@ -53,12 +55,12 @@ class ExportWorker:
 
     def redirect(self, sink: Sink) -> None:
         """Give what is queued, and all that follows, to another sink. The counts continue."""
-        with self._changed:
+        with self._lock:
             self.sink = sink
             self._notify()
 
     def begin_flush(self) -> None:
-        with self._changed:
+        with self._lock:
             self._flushes_asked += 1
             self._notify()
 
@@ -68,13 +70,13 @@ class ExportWorker:
             self._active.wait(deadline)
 
     def begin_close(self, deadline: float) -> None:
-        with self._changed:
+        with self._lock:
             self._close_by = deadline
             self._notify()
 
     def finish_close(self, deadline: float) -> None:
         if not self._wait(lambda: self._closed, deadline):
-            with self._changed:
+            with self._lock:
                 self.counters.move(self._queue.spans, WAITING, Dropped.SHUTDOWN)
                 self._queue = TraceQueue(CAPACITY)
             counts = self.counters.counts()
@@ -90,8 +92,7 @@ class ExportWorker:
         # If Python was exiting and refused us a thread, the caller does the work.
         while not self._thread and not done() and time.monotonic() < deadline:
             self._work()
-        with self._changed:
-            return self._changed.wait_for(done, seconds_until(deadline))
+        return self._changed.wait_for(done, seconds_until(deadline))
 
     def _notify(self) -> None:
         self._set_pace()
@@ -109,10 +110,9 @@ class ExportWorker:
     def _run(self) -> None:
         timeout = None
         while not self._closed:
-            with self._changed:
-                if not (has_work := self._has_work()):
-                    has_work = self._changed.wait_for(self._has_work, timeout)
-                    self._pacer.restart()
+            if not (has_work := self._has_work()):
+                has_work = self._changed.wait_for(self._has_work, timeout)
+                self._pacer.restart()
             try:
                 timeout = _RETRY_AFTER_FAULT_S
                 if has_work:
@@ -123,7 +123,7 @@ class ExportWorker:
 
     def _work(self) -> None:
         """Write the next batches. If that empties the queue, do the flush or close that was asked for."""
-        with self._changed:
+        with self._lock:
             batches, spans = self._queue.take(_SPANS_PER_WRITE)
             drained, asked, close_by = not self._queue.spans, self._flushes_asked, self._close_by
             previous, self._active = self._active, self.sink
@@ -139,7 +139,7 @@ class ExportWorker:
             else:
                 self._active.close(close_by)
         finally:
-            with self._changed:
+            with self._lock:
                 self._flushes_done, self._closed = asked, close_by is not None
                 self._changed.notify_all()
 

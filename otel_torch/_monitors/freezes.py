@@ -11,6 +11,7 @@ from pathlib import Path
 
 from otel_torch._common.faults import report_fault
 from otel_torch._common.status_file import SIZE
+from otel_torch._common.waiting import Event
 from otel_torch._monitors.stack_dumper import IS_SUPPORTED, NEEDS_FORK, StackDumper
 
 _TICK_S = 0.5
@@ -26,7 +27,7 @@ class FreezeMonitor:
 
     def __init__(self, stall_timeout: float, status_path: Callable[[], Path | None]) -> None:
         self._stall_timeout, self._status_path = max(stall_timeout, _LEAST_TIMEOUT_S), status_path
-        self._stopping, self._armed = threading.Event(), threading.Event()
+        self._stopping, self._armed = Event(), Event()
         self._thread = threading.Thread(target=self._run, name="otel-torch-freezes", daemon=True)
         self._thread.start()
         self._armed.wait(_ARMING_S)  # the caller's very next call may be the one that keeps the GIL

@@ -19,6 +19,7 @@ from otel_torch._common import launched, status_file
 from otel_torch._common.faults import logger
 from otel_torch._common.interrupts import reraise_interrupt
 from otel_torch._common.status_file import SIZE, SLOT_BYTES, Section
+from otel_torch._common.waiting import Event
 
 # These overwrite a page in place, so a full disk cannot make a store fail.
 _SAFE_TO_MAP = {"ext3", "ext4", "xfs", "tmpfs", "overlay"}
@@ -71,7 +72,7 @@ class StatusPage:
         self._maps_shared = not self._maps_traces and _is_safe_to_map(self._shared)
         self._mapped, self._copy = _File(), _File()
         self._destination: tuple[Callable[[], Path], str] | None = None
-        self._wake, self._is_closed = threading.Event(), False
+        self._wake, self._is_closed = Event(), False
         self._copier: threading.Thread | None = None
         if not self._maps_traces and (
             self._has_traces or (launched.launch_folder() and not self._maps_shared)

@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from otel_torch._common.faults import report_fault
 from otel_torch._common.pacing import Pacer
+from otel_torch._common.waiting import Event
 from otel_torch._monitors.stalls import StallMonitor
 from otel_torch._monitors.status import StatusMonitor
 from otel_torch._recording.tracer import process
@@ -24,7 +25,7 @@ class Watchdog:
     def __init__(self, reader: LogReader, status: StatusMonitor, export_soon: Callable[[], None]) -> None:
         self._reader, self._status = reader, status
         self._stalls = StallMonitor(reader, export_soon)
-        self._stopping = threading.Event()
+        self._stopping = Event()
         self._thread = threading.Thread(target=self._run, name="otel-torch-watchdog", daemon=True)
         self._thread.start()
 

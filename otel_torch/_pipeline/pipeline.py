@@ -17,6 +17,7 @@ from otel_torch._clocks.wall import WallClock
 from otel_torch._common.faults import report_fault
 from otel_torch._common.names import Fallback
 from otel_torch._common.pacing import Pacer
+from otel_torch._common.waiting import Event
 from otel_torch._export.fanout import ExportFanout
 from otel_torch._export.threads import seconds_until
 from otel_torch._pipeline.assembler import TraceAssembler
@@ -36,7 +37,7 @@ class _Request:
     device_deadline: float = 0.0
     stop: bool = False
     made: int = field(default_factory=lambda: time.monotonic_ns())
-    done: threading.Event = field(default_factory=threading.Event)
+    done: Event = field(default_factory=Event)
     succeeded: bool = False
 
 
@@ -54,7 +55,7 @@ class Pipeline:
         self._builder = BatchBuilder(reader.tracer, reader.ids, wall, observers, left_out, self._pacer)
         self._assembler = TraceAssembler(reader, self._builder, self._pacer, fanout.shed)
         self._requests: deque[_Request] = deque()
-        self._wake = threading.Event()
+        self._wake = Event()
         self._thread = threading.Thread(target=self._run, name="otel-torch-pipeline", daemon=True)
         self._thread.start()
 

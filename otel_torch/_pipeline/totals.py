@@ -38,10 +38,11 @@ class _Tally:
         self.recent: list[int] = []
 
     def count_recent(self) -> None:
-        recent, self.recent = self.recent, []
-        self.calls += len(recent)
-        self.total_ns += sum(recent)
-        self.bins.update([int(_BINS_PER_E * log(duration)) if duration > 0 else 0 for duration in recent])
+        if recent := self.recent:
+            calls, total_ns, bins = self.calls + len(recent), self.total_ns + sum(recent), self.bins.copy()
+            bins.update([int(_BINS_PER_E * log(duration)) if duration > 0 else 0 for duration in recent])
+            # All at once, since a signal's handler may cut a summary short.
+            self.calls, self.total_ns, self.bins, self.recent = calls, total_ns, bins, []
 
     def absorb(self, other: _Tally) -> None:
         self.calls += other.calls
@@ -102,7 +103,7 @@ class Totals:
     """The pipeline thread adds, and any thread may take a summary."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._by_name: dict[tuple[str, str], _Tally] = {}
         self._by_template: dict[SpanTemplate, _Tally] = {}
         self._first, self._last = 2**63 - 1, 0

@@ -104,9 +104,7 @@ class LogReader:
                     else:
                         span.annotate(names.TIMING, names.Timing.LAUNCH_ONLY)
                         span.finish_at(monotonic_ns())  # its device may be another thread's, or gone
-                for loop, traces in self.loops.items():
-                    traces.feed(LoopEvent(events.END, None, loop))
-        self._warn_of_unreadable_loops()
+                self.tracer.log.extend([LoopEvent(events.END, None, loop) for loop in self.loops])
 
     def step_numbering(self, loop: Loop | None) -> tuple[int, int, int, int] | None:
         """What turns a count of updates into a step's number, as `status_file.Slots` describes."""

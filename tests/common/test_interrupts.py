@@ -5,6 +5,10 @@ from pathlib import Path
 
 import pytest
 
+import otel_torch
+from tests.support.otlp_server import OtlpServer
+from tests.support.traces import read_directory
+
 # The guard must tell an interrupt from a fault by itself, as it does outside our tests.
 AS_FOR_USERS = {"_OTEL_TORCH_RAISE_FAULTS": ""}
 
@@ -74,3 +78,72 @@ def test_threads_start_while_our_callbacks_run(jobs):
             thread.join()
     """
     assert jobs.run(script, env=AS_FOR_USERS).stderr == ""
+
+
+@pytest.mark.parametrize("handler", ["sys.exit(143)", "look(0.1)"])
+def test_a_signal_in_any_call_of_a_flush_leaves_no_lock_held(jobs, handler):
+    script = f"""
+        import itertools, json, signal, sys
+        import otel_torch
+        from tests.common.strikes import Strike
+
+        def look(timeout=5):
+            otel_torch.stats(), otel_torch.summary(), otel_torch.flush(timeout)
+
+        signal.signal(signal.SIGTERM, lambda *_: {handler})
+        otel_torch.configure(print_summary=False)
+        for call in itertools.count():
+            with otel_torch.span("work"):
+                pass
+            (strike := Strike(call, "look")).arm()
+            try:
+                look()
+            except SystemExit:
+                pass
+            sys.setprofile(None)
+            if not strike.has_struck:
+                break
+        assert otel_torch.summary().as_dict()["work/calls"] == call + 1 and not otel_torch.stats()["faults"]
+        print(json.dumps(call + 1))
+    """
+    with OtlpServer() as server:
+        env = {**AS_FOR_USERS, **server.env, "OTEL_TORCH_DIRECTORY": "traces"}
+        rounds = jobs.start(script, env=env).wait(0, timeout=90).result
+        assert len(server.spans()) == len(read_directory(jobs.directory / "traces")) == rounds > 50
+
+
+@pytest.mark.parametrize(("ending", "state"), [("sys.exit()", "finished"), ("raise ValueError", "failed")])
+def test_a_signal_in_any_call_of_our_exit_handler_loses_no_step(jobs, ending, state):
+    script = f"""
+        import atexit, itertools, os, signal, sys
+        import otel_torch
+        from tests.common.strikes import Strike
+        from tests.support.training import Learner, loader
+
+        def on_term(*_):
+            os.mkdir(f"struck{{call}}")
+            sys.exit(143)
+
+        signal.signal(signal.SIGTERM, on_term)
+        learner, batch = Learner(), next(iter(loader(1)))
+        for call in itertools.count(step=4):
+            if not os.fork():
+                # The rest of Python's exit takes long. Handlers run last in, first out.
+                atexit.register(os._exit, 0)
+                otel_torch.configure(directory=f"traces/{{call}}", print_summary=False)
+                otel_torch.instrument()
+                for _ in range(3):
+                    learner.learn(batch)
+                Strike(call, "_at_exit").arm()
+                {ending}
+            os.wait()
+            if not os.path.exists(f"struck{{call}}"):
+                break
+    """
+    assert "otel-torch:" not in jobs.run(script, env=AS_FOR_USERS).stderr
+
+    *runs, undisturbed = sorted((jobs.directory / "traces").iterdir(), key=lambda run: int(run.name))
+    trees = read_directory(undisturbed).trees()
+    assert len(runs) > 30 and len(trees) == 3
+    assert {run.name: found for run in runs if (found := read_directory(run).trees()) != trees} == {}
+    assert {otel_torch.load(run).report["state"] for run in runs} == {state}

@@ -70,9 +70,7 @@ def test_report_names_the_rank_that_failed_first_and_how(jobs, traces, ending, w
     assert crash["details"]["followed"] == [rank for rank in range(3) if rank != ending.rank]
     if line:
         assert line in source_of(next(place for place in crash["code"] if place["file"] == str(JOB)))
-    # A handler's exception can strike our exit handler and cost a step's spans, which a note then owns up to.
-    unwanted = "raised" if ending.peers_handle_sigterm else "raised|collective"
-    assert not [note for note in report["notes"] if re.search(unwanted, note)]
+    assert not [note for note in report["notes"] if re.search("raised|collective", note)]
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from otel_torch._common.faults import report_fault, warn_once
 from otel_torch._common.names import Kind
 from otel_torch._common.spans import Batch, ProcessResource
 from otel_torch._common.version import __version__
+from otel_torch._common.waiting import Event
 from otel_torch._export.metrics.exemplars import private_draws
 from otel_torch._export.otlp.client import Client, RetryableError
 from otel_torch._export.otlp.endpoint import Endpoint
@@ -46,7 +47,7 @@ class MetricsSender:
         self._source: ProcessResource | None = None
         self._reader: Any = None
         self._stalled_at: int | None = None
-        self._closing = threading.Event()
+        self._closing = Event()
         self._thread: threading.Thread | None = None
 
     def observe(self, batch: Batch) -> None:

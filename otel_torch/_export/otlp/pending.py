@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from otel_torch._common.faults import warn_once
+from otel_torch._common.waiting import Event
 from otel_torch._export.counters import SPOOLED, WAITING, Dropped, ExportCounters
 from otel_torch._export.disk import QuotaExceeded, drop_reason
 from otel_torch._export.encoding.encoder import Document
@@ -44,7 +45,7 @@ class PendingRequests:
         self._bytes_in_memory = 0
         self._disk_problem = Dropped.DISK_ERROR
         self._closed = False
-        self.emptied = threading.Event()
+        self.emptied = Event()
         self.emptied.set()
 
     @property

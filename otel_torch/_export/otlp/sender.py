@@ -7,11 +7,11 @@ Other threads only set its events and `quiet`.
 from __future__ import annotations
 
 import logging
-import threading
 import time
 from collections import Counter
 
 from otel_torch._common.faults import logger, report_fault, warn_once
+from otel_torch._common.waiting import Event
 from otel_torch._export.counters import DELIVERED, Dropped
 from otel_torch._export.otlp.client import Client, Outcome, RetryableError
 from otel_torch._export.otlp.pending import PendingRequests
@@ -29,10 +29,10 @@ class OtlpSender:
     def __init__(self, client: Client, pending: PendingRequests) -> None:
         self._client = client
         self._pending = pending
-        self._woken = threading.Event()
-        self._closing = threading.Event()
-        self.flushing = threading.Event()
-        self.stopped = threading.Event()
+        self._woken = Event()
+        self._closing = Event()
+        self.flushing = Event()
+        self.stopped = Event()
         self.quiet = False  # True logs outages at INFO
         self.retry_not_before = 0.0  # the time that the server last asked us to wait for
         self._tried_while_closing = False
