@@ -138,9 +138,9 @@ class _ExitFunction:
 
 def _note_request(status: object, frame: FrameType | None) -> None:
     global _requested
-    main = threading.main_thread()
-    # It is no longer alive in exit handlers, where Python ignores a SystemExit.
-    if threading.current_thread() is main and main.is_alive():
+    # Python ignores a SystemExit once the script has ended, as in an exit handler.
+    has_ended = getattr(threading, "_SHUTTING_DOWN", False)
+    if threading.current_thread() is threading.main_thread() and not has_ended:
         now, ending = monotonic_ns(), _exit_with(status, sys.exc_info()[1], frame)
         is_repeated = ending.exit_code == _requested[1].exit_code and now - _requested[0] < _SAME_EXIT_NS
         _requested = now, _requested[1] if is_repeated else ending

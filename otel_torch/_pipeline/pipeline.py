@@ -56,6 +56,8 @@ class Pipeline:
         self._assembler = TraceAssembler(reader, self._builder, self._pacer, fanout.shed)
         self._requests: deque[_Request] = deque()
         self._wake = Event()
+        # Before Python 3.13, an interrupt in `is_alive()` makes a running thread read as dead for ever.
+        self._has_stopped = False
         self._thread = threading.Thread(target=self._run, name="otel-torch-pipeline", daemon=True)
         self._thread.start()
 
@@ -82,22 +84,20 @@ class Pipeline:
         self._wake.set()
 
     def _wait_for(self, request: _Request, deadline: float) -> bool:
-        if not self._thread.is_alive() or threading.current_thread() is self._thread:
-            return not self._thread.is_alive()
+        if self._has_stopped or threading.current_thread() is self._thread:
+            return self._has_stopped
         self._post(request)
         return request.done.wait(seconds_until(deadline)) and request.succeeded
 
     def _run(self) -> None:
-        running = True
-        while running:
+        while not self._has_stopped:
             self._wake.wait(_EAGER_TICK_S if self._requests else _TICK_S)
             self._wake.clear()
             self._pacer.restart()
             requests = self._requests.copy()
             is_whole = self._tick(flushing=any(request.flush for request in requests))
             for request in requests:
-                if self._answer(request, is_whole) and request.stop:
-                    running = False
+                self._answer(request, is_whole)
 
     def _tick(self, flushing: bool, is_last: bool = False) -> bool:
         # The guard raises in our own tests, which look at the count of faults.
@@ -115,14 +115,14 @@ class Pipeline:
                 report_fault("assembling spans")
         return False
 
-    def _answer(self, request: _Request, is_whole: bool) -> bool:
+    def _answer(self, request: _Request, is_whole: bool) -> None:
         is_behind = self._assembler.awaits_device(request.made)
         if is_behind and time.monotonic() < request.device_deadline:
-            return False
+            return
         if request.stop:
             self._assembler.give_up(Fallback.SHUTDOWN)
             is_whole, is_behind = self._tick(flushing=True, is_last=True), False
+            self._has_stopped = True
         request.succeeded = is_whole and not is_behind
         self._requests.remove(request)
         request.done.set()
-        return True

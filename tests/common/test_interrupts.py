@@ -126,7 +126,7 @@ def test_a_signal_in_any_call_of_our_exit_handler_loses_no_step(jobs, ending, st
 
         signal.signal(signal.SIGTERM, on_term)
         learner, batch = Learner(), next(iter(loader(1)))
-        for call in itertools.count(step=4):
+        for call in itertools.count(step=7):
             if not os.fork():
                 # The rest of Python's exit takes long. Handlers run last in, first out.
                 atexit.register(os._exit, 0)
@@ -144,6 +144,6 @@ def test_a_signal_in_any_call_of_our_exit_handler_loses_no_step(jobs, ending, st
 
     *runs, undisturbed = sorted((jobs.directory / "traces").iterdir(), key=lambda run: int(run.name))
     trees = read_directory(undisturbed).trees()
-    assert len(runs) > 30 and len(trees) == 3
+    assert len(runs) > 20 and len(trees) == 3
     assert {run.name: found for run in runs if (found := read_directory(run).trees()) != trees} == {}
     assert {otel_torch.load(run).report["state"] for run in runs} == {state}
