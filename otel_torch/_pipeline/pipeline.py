@@ -33,8 +33,8 @@ _EAGER_TICK_S = 0.002
 @dataclass(eq=False)
 class _Request:
     flush: bool
-    # Until when it waits for the device.
-    device_deadline: float = 0.0
+    # Until when it waits for the device, and for its turn to read the log.
+    deadline: float = 0.0
     stop: bool = False
     made: int = field(default_factory=lambda: time.monotonic_ns())
     done: Event = field(default_factory=Event)
@@ -67,7 +67,7 @@ class Pipeline:
 
     def drain(self, deadline: float) -> bool:
         """Hand on all that has finished. False if the device had not caught up by the deadline."""
-        return self._wait_for(_Request(flush=True, device_deadline=deadline), deadline)
+        return self._wait_for(_Request(flush=True, deadline=deadline), deadline)
 
     def drain_soon(self) -> None:
         """Like `drain`, but nobody waits, and nor does the pipeline for the device."""
@@ -99,7 +99,8 @@ class Pipeline:
             for request in requests:
                 self._answer(request, is_whole)
 
-    def _tick(self, flushing: bool, is_last: bool = False) -> bool:
+    def _tick(self, flushing: bool, is_last: bool = False) -> bool | None:
+        """Whether the log was read to its end. None after a fault, which trying again would not mend."""
         # The guard raises in our own tests, which look at the count of faults.
         with suppress(Exception):
             try:
@@ -113,16 +114,16 @@ class Pipeline:
                 return is_whole
             except Exception:
                 report_fault("assembling spans")
-        return False
+        return None
 
-    def _answer(self, request: _Request, is_whole: bool) -> None:
-        is_behind = self._assembler.awaits_device(request.made)
-        if is_behind and time.monotonic() < request.device_deadline:
+    def _answer(self, request: _Request, is_whole: bool | None) -> None:
+        is_behind = is_whole is False or self._assembler.awaits_device(request.made)
+        if is_behind and time.monotonic() < request.deadline:
             return
         if request.stop:
             self._assembler.give_up(Fallback.SHUTDOWN)
             is_whole, is_behind = self._tick(flushing=True, is_last=True), False
             self._has_stopped = True
-        request.succeeded = is_whole and not is_behind
+        request.succeeded = bool(is_whole) and not is_behind
         self._requests.remove(request)
         request.done.set()
