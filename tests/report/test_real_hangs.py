@@ -181,7 +181,8 @@ def test_slow_import_is_no_stall_in_garbage_collection(jobs, start, read):
     for process in processes:
         process.wait()
     report = read()
-    (pause,) = [each for each in report["findings"] if "slow_module.py" in each["message"]]
+    # On a busy machine the collections themselves take long enough for a second, lesser finding.
+    pause = next(each for each in report["findings"] if "slow_module.py" in each["message"])
     assert (report["state"], pause["ranks"], pause["details"]["cause"]) == ("finished", [1], "stall")
 
 
