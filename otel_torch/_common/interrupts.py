@@ -64,8 +64,11 @@ def as_callback(function: Callable[[], object], once: bool = False) -> Callable[
     No `try` covers a function's first instruction, where Python looks for signals. A generator resumes inside
     its `try`, so the callback is a chain of built-ins that resumes one. After an interrupt the function runs
     again, to finish its work, and the interrupt is raised in the code that runs next.
+
+    `function` is kept alive for ever, or with `once` until it has run.
     """
-    runs = _run_when_resumed(function, once)
+    key = object()
+    runs = _unfinished[key] = _run_when_resumed(function, once, key)
     next(runs)
     callback = functools.partial(next, itertools.starmap(_raise_in_thread, runs))
     # Python only lends a callback its weak reference, whose last owner may be `function`.
@@ -73,7 +76,13 @@ def as_callback(function: Callable[[], object], once: bool = False) -> Callable[
     return callback
 
 
-def _run_when_resumed(function: Callable[[], object], once: bool) -> Iterator[tuple[int, object]]:
+# Freeing a generator that waits inside its `try` runs an `except`, where Python 3.10 would lose an interrupt.
+_unfinished: dict[object, object] = {}
+
+
+def _run_when_resumed(
+    function: Callable[[], object], once: bool, key: object
+) -> Iterator[tuple[int, object]]:
     outcome: tuple[int, object] = _NOTHING
     while True:
         try:
@@ -82,6 +91,7 @@ def _run_when_resumed(function: Callable[[], object], once: bool) -> Iterator[tu
                 outcome = _NOTHING
                 function()
                 if once:
+                    del _unfinished[key]
                     return
         except GeneratorExit:
             return
@@ -90,6 +100,7 @@ def _run_when_resumed(function: Callable[[], object], once: bool) -> Iterator[tu
             with contextlib.suppress(BaseException):  # one exception is already on its way
                 function()
         if once:
+            _unfinished.pop(key, None)
             # Outside any `try`, freeing the generator runs no code, in which the interrupt could be lost.
             yield outcome
             return

@@ -32,6 +32,17 @@ _TEMPLATE = pause_template("gc", Cause.GC)
 
 
 def install(patches: Patches, settings: HookSettings) -> None:
+    ours = _callbacks()
+
+    def remove() -> None:
+        gc.callbacks[:] = [callback for callback in gc.callbacks if not any(callback is own for own in ours)]
+
+    gc.callbacks.extend(ours)
+    patches.on_undo(remove)
+
+
+@functools.cache
+def _callbacks() -> list[Any]:
     details: dict[str, dict[str, int]] = {}  # by the collector's phase, "start" or "stop"
     start = 0
 
@@ -46,13 +57,7 @@ def install(patches: Patches, settings: HookSettings) -> None:
     # The collector passes a phase and its details, and a callback that loses no interrupt takes neither. So
     # the first callback stores them. The second is `getattr(hook, phase, details)`, which calls ours.
     hook = type("Hook", (), {"__getattr__": staticmethod(as_callback(on_collection))})()
-    ours: list[Any] = [details.__setitem__, functools.partial(getattr, hook)]
-
-    def remove() -> None:
-        gc.callbacks[:] = [callback for callback in gc.callbacks if not any(callback is own for own in ours)]
-
-    gc.callbacks.extend(ours)
-    patches.on_undo(remove)
+    return [details.__setitem__, functools.partial(getattr, hook)]
 
 
 def _record(tracer: Tracer | None, start: int, generation: int) -> None:

@@ -59,7 +59,7 @@ class Relays:
             callback = _Callback(call, future)
             relay = self._pending[callback] = _relay_of([future])
             # If the work has finished meanwhile, torch calls it on this thread, and discards its exceptions.
-            relay.add_done_callback(as_callback(callback))
+            relay.add_done_callback(as_callback(callback, once=True))
             if (backward := call.tracer.running_backward()) and call.span.parent is backward:
                 backward.on_leave += (functools.partial(_end_if_done, weakref.ref(callback)),)
 

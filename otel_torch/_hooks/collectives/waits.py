@@ -6,7 +6,6 @@ The thread that launches, and any thread that waits or drops the work, runs this
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from torch.distributed import Work
 from otel_torch._common import compiling, names
 from otel_torch._common.compiling import never_compile
 from otel_torch._common.faults import report_fault
-from otel_torch._common.interrupts import as_callback
+from otel_torch._common.interrupts import when_freed
 from otel_torch._hooks.collectives.calls import Call
 from otel_torch._hooks.patches import Patches
 
@@ -28,7 +27,6 @@ class _Awaited(NamedTuple):
     call: Call
     launched_at: int
     global_rank_of_sender: Callable[[int], int | None] | None
-    work: weakref.ref[Work]
 
 
 class Waits:
@@ -41,8 +39,8 @@ class Waits:
 
     def end_with(self, work: Work, call: Call, sender: Callable[[int], int | None] | None) -> None:
         key, call.is_unobserved = id(work), True
-        dropped = weakref.ref(work, as_callback(never_compile(lambda: self._end_unawaited(key))))
-        self._awaited[key] = _Awaited(call, monotonic_ns(), sender, dropped)
+        when_freed(work, never_compile(lambda: self._end_unawaited(key)))
+        self._awaited[key] = _Awaited(call, monotonic_ns(), sender)
         self._latest[threading.get_ident()] = work
 
     def _wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -70,7 +68,7 @@ class Waits:
             if self._latest.get(threading.get_ident()) is work:
                 del self._latest[threading.get_ident()]
             if awaited := self._awaited.pop(id(work), None):
-                call, launched_at, sender, _ = awaited
+                call, launched_at, sender = awaited
                 if began - launched_at > _TOLERANCE_NS > now - began:
                     call.annotate(names.TIMING, names.Timing.UPPER_BOUND)
                 if sender and error is None and (peer := sender(work._source_rank())) is not None:

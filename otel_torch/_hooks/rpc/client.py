@@ -67,7 +67,7 @@ def _follow(span: LiveSpan, sent: Any, add_done_callback: Callable[..., None]) -
         else:
             future = sent._get_future() if mode == "rpc_remote" else sent
             # If the answer is already there, torch calls it on this thread, and discards its exceptions.
-            add_done_callback(future, as_callback(partial(end_with, span, future)))
+            add_done_callback(future, as_callback(partial(end_with, span, future), once=True))
     except Exception:
         span.finish()
         report_fault("following an RPC")
