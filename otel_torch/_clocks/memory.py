@@ -12,7 +12,8 @@ from typing import Any
 
 from otel_torch._common.compiling import never_compile
 from otel_torch._common.faults import report_fault
-from otel_torch._common.interrupts import WeakKeyDict, reraise_interrupt
+from otel_torch._common.interrupts import reraise_interrupt
+from otel_torch._common.weak import WeakKeyDict
 
 Stats = dict[Any, Any]
 

@@ -16,13 +16,9 @@ import signal
 import sys
 import threading
 import traceback
-import weakref
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any, TypeVar
-
-_K = TypeVar("_K")
-_V = TypeVar("_V")
+from typing import Any
 
 # Makes a thread raise an exception of the given class at its next bytecode.
 _raise_in_thread = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py_object)(
@@ -68,7 +64,8 @@ def as_callback(function: Callable[[], object], once: bool = False) -> Callable[
     `function` is kept alive for ever, or with `once` until it has run.
     """
     key = object()
-    runs = _unfinished[key] = _run_when_resumed(function, once, key)
+    finish = functools.partial(_unfinished.pop, key, None) if once else None
+    runs = _unfinished[key] = _run_when_resumed(function, finish)
     next(runs)
     callback = functools.partial(next, itertools.starmap(_raise_in_thread, runs))
     # Python only lends a callback its weak reference, whose last owner may be `function`.
@@ -81,7 +78,7 @@ _unfinished: dict[object, object] = {}
 
 
 def _run_when_resumed(
-    function: Callable[[], object], once: bool, key: object
+    function: Callable[[], object], finish: Callable[[], object] | None
 ) -> Iterator[tuple[int, object]]:
     outcome: tuple[int, object] = _NOTHING
     while True:
@@ -90,8 +87,8 @@ def _run_when_resumed(
                 yield outcome
                 outcome = _NOTHING
                 function()
-                if once:
-                    del _unfinished[key]
+                if finish:
+                    finish()
                     return
         except GeneratorExit:
             return
@@ -99,8 +96,8 @@ def _run_when_resumed(
             outcome = threading.get_ident(), _class_that_gives(interrupt)
             with contextlib.suppress(BaseException):  # one exception is already on its way
                 function()
-        if once:
-            _unfinished.pop(key, None)
+        if finish:
+            finish()
             # Outside any `try`, freeing the generator runs no code, in which the interrupt could be lost.
             yield outcome
             return
@@ -116,56 +113,3 @@ def _class_that_gives(error: BaseException) -> type:
         return KeyboardInterrupt  # Python 3.10 ends by SIGINT only for this very class
     vars(error)[_RAISED_AGAIN] = True
     return type(type(error).__name__, (type(error),), {"__new__": lambda *_: error})
-
-
-_watches: dict[weakref.ref[Any], None] = {}
-
-
-def when_freed(watched: object, function: Callable[[], object]) -> None:
-    """Like `weakref.finalize`, which would lose an interrupt. It does not run at exit."""
-
-    def run() -> None:
-        _watches.pop(key, None)
-        function()
-
-    key = _Identity(watched, as_callback(run, once=True))
-    _watches[key] = None
-
-
-class _Identity(weakref.ref[Any]):
-    """One object may be watched several times, and need not be hashable."""
-
-    __hash__ = object.__hash__
-    __eq__ = object.__eq__
-
-
-class WeakKeyDict(MutableMapping[_K, _V]):
-    """Like `weakref.WeakKeyDictionary`, but it runs no Python when a key is freed."""
-
-    def __init__(self) -> None:
-        self._items: dict[weakref.ref[_K], _V] = {}
-
-    def __getitem__(self, key: _K) -> _V:
-        return self._items[weakref.ref(key)]
-
-    def get(self, key: _K) -> _V | None:  # type: ignore[override]
-        return self._items.get(weakref.ref(key))
-
-    def __setitem__(self, key: _K, value: _V) -> None:
-        self._items[weakref.ref(key, self._items.pop)] = value
-
-    def __delitem__(self, key: _K) -> None:
-        del self._items[weakref.ref(key)]
-
-    def __iter__(self) -> Iterator[_K]:
-        return iter([key for reference in list(self._items) if (key := reference()) is not None])
-
-    def values_now(self) -> list[_V]:
-        """The values, without bringing any key back to life on this thread."""
-        return list(self._items.values())
-
-    def clear(self) -> None:
-        self._items.clear()
-
-    def __len__(self) -> int:
-        return len(self._items)

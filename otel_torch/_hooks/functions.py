@@ -15,8 +15,8 @@ from types import ModuleType
 from otel_torch._cluster.identity import is_starting_child
 from otel_torch._common.faults import report_fault, warn_once
 from otel_torch._common.imports import when_imported
-from otel_torch._common.interrupts import when_freed
 from otel_torch._common.names import Phase
+from otel_torch._common.weak import when_freed
 from otel_torch._config.parsers import SpanTarget
 from otel_torch._config.settings import HookSettings
 from otel_torch._hooks.patches import Patches

@@ -15,9 +15,9 @@ import torch
 from otel_torch._common import compiling, names
 from otel_torch._common.compiling import never_compile
 from otel_torch._common.faults import report_fault
-from otel_torch._common.interrupts import WeakKeyDict
 from otel_torch._common.names import Cause, Kind, Phase
 from otel_torch._common.spans import SpanTemplate
+from otel_torch._common.weak import WeakKeyDict
 from otel_torch._config.settings import HookSettings
 from otel_torch._hooks.calls import as_phase
 from otel_torch._hooks.patches import Patches

@@ -13,9 +13,8 @@ import sys
 import traceback
 from types import CodeType, FrameType
 
-from otel_torch._common.compiling import never_compile
 from otel_torch._common.faults import report_fault
-from otel_torch._common.interrupts import when_freed
+from otel_torch._common.weak import when_freed
 from otel_torch._recording import events
 from otel_torch._recording.ending import interrupting_exception
 from otel_torch._recording.events import LoopEvent
@@ -42,7 +41,6 @@ def _watch(iterator: object, loop: Loop) -> int:
     key, number = id(iterator), next(_count)
     for_loops = _enclosing_for_loops()
 
-    @never_compile
     def freed() -> None:
         try:
             _numbers.pop(key, None)

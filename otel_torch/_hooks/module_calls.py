@@ -7,9 +7,9 @@ from torch import fx, is_grad_enabled, nn
 from otel_torch._common import names
 from otel_torch._common.caching import cached
 from otel_torch._common.compiling import never_compile
-from otel_torch._common.interrupts import WeakKeyDict
 from otel_torch._common.names import Kind, Phase
 from otel_torch._common.spans import SpanTemplate
+from otel_torch._common.weak import WeakKeyDict
 from otel_torch._hooks.batches import note_inputs
 from otel_torch._hooks.eager import is_plain_call
 from otel_torch._hooks.wrappers import class_name, unwrap, wrapped_child

@@ -131,7 +131,7 @@ def test_a_signal_in_any_call_of_our_exit_handler_loses_no_step(jobs, ending, st
                 # The rest of Python's exit takes long. Handlers run last in, first out.
                 atexit.register(os._exit, 0)
                 otel_torch.configure(directory=f"traces/{{call}}", print_summary=False)
-                otel_torch.instrument()
+                otel_torch.instrument(skip=["gc"])
                 for _ in range(3):
                     learner.learn(batch)
                 Strike(call, "_at_exit").arm()

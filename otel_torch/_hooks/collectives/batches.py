@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 from otel_torch._common import compiling, names
 from otel_torch._common.compiling import never_compile
 from otel_torch._common.faults import report_fault
-from otel_torch._common.interrupts import WeakKeyDict
+from otel_torch._common.weak import WeakKeyDict
 from otel_torch._hooks.collectives.calls import Call, Returned
 from otel_torch._hooks.patches import Patches
 

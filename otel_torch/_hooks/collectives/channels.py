@@ -9,8 +9,9 @@ import torch
 from torch.distributed import ProcessGroup
 
 from otel_torch._common import names
-from otel_torch._common.interrupts import WeakKeyDict, reraise_interrupt
+from otel_torch._common.interrupts import reraise_interrupt
 from otel_torch._common.spans import SpanTemplate, Value
+from otel_torch._common.weak import WeakKeyDict
 from otel_torch._hooks.collectives import groups
 from otel_torch._hooks.collectives.batches import Batches
 from otel_torch._hooks.collectives.calls import Follower, UnsupportedFollower

@@ -22,7 +22,8 @@ import torch
 from torch.distributed import ProcessGroup
 
 from otel_torch._common.faults import report_fault
-from otel_torch._common.interrupts import WeakKeyDict, as_callback, reraise_interrupt, when_freed
+from otel_torch._common.interrupts import as_callback, reraise_interrupt
+from otel_torch._common.weak import WeakKeyDict, when_freed
 from otel_torch._hooks.collectives.calls import Call
 from otel_torch._recording.live_span import LiveSpan
 

@@ -13,7 +13,7 @@ from otel_torch._common import compiling
 from otel_torch._common.attributes import MAX_NAME, clean_text
 from otel_torch._common.compiling import never_compile
 from otel_torch._common.faults import report_fault
-from otel_torch._common.interrupts import WeakKeyDict
+from otel_torch._common.weak import WeakKeyDict
 from otel_torch._hooks.collectives.groups import existing_groups
 from otel_torch._hooks.patches import Patches
 

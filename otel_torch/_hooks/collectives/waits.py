@@ -15,7 +15,7 @@ from torch.distributed import Work
 from otel_torch._common import compiling, names
 from otel_torch._common.compiling import never_compile
 from otel_torch._common.faults import report_fault
-from otel_torch._common.interrupts import when_freed
+from otel_torch._common.weak import when_freed
 from otel_torch._hooks.collectives.calls import Call
 from otel_torch._hooks.patches import Patches
 
@@ -39,7 +39,7 @@ class Waits:
 
     def end_with(self, work: Work, call: Call, sender: Callable[[int], int | None] | None) -> None:
         key, call.is_unobserved = id(work), True
-        when_freed(work, never_compile(lambda: self._end_unawaited(key)))
+        when_freed(work, lambda: self._end_unawaited(key))
         self._awaited[key] = _Awaited(call, monotonic_ns(), sender)
         self._latest[threading.get_ident()] = work
 

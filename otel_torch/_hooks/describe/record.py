@@ -8,9 +8,9 @@ from otel_torch._cluster.placement import find_placement
 from otel_torch._common import names
 from otel_torch._common.attributes import clean_text
 from otel_torch._common.faults import logger
-from otel_torch._common.interrupts import WeakKeyDict
 from otel_torch._common.names import Kind
 from otel_torch._common.spans import SpanTemplate, Value
+from otel_torch._common.weak import WeakKeyDict
 from otel_torch._hooks.describe.running import find_settings
 from otel_torch._hooks.describe.structure import outline
 from otel_torch._hooks.wrappers import class_name, unwrap

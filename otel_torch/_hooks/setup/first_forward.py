@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from otel_torch._common import compiling
-from otel_torch._common.interrupts import WeakKeyDict
+from otel_torch._common.weak import WeakKeyDict
 from otel_torch._hooks.calls import Function, guarded
 from otel_torch._hooks.describe.record import record
 from otel_torch._hooks.eager import is_tracing

@@ -15,7 +15,7 @@ from torch import nn
 from otel_torch._common import compiling
 from otel_torch._common.compiling import never_compile
 from otel_torch._common.faults import warn_once
-from otel_torch._common.interrupts import WeakKeyDict
+from otel_torch._common.weak import WeakKeyDict
 from otel_torch._config.settings import HookSettings
 from otel_torch._hooks.calls import Function, guarded
 from otel_torch._hooks.eager import is_tracing
