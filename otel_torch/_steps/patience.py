@@ -19,12 +19,12 @@ _FIRST_STEP_NS = 600 * _SECOND
 MAX_UNDECIDED = 10_000
 
 
-def pin_overdue(traces: LoopTraces, everything: bool, is_full: bool) -> None:
+def pin_overdue(traces: LoopTraces, everything: bool, is_full: bool, is_detecting: bool) -> None:
     """With `everything`, for a flush, no span that has ended waits. With `is_full`, no span at all does."""
     if not (traces.unruled or traces.for_next_trace):
         return
     now = monotonic_ns()
-    patience = 0 if everything else _patience(traces, now)
+    patience = 0 if everything else _patience(traces, now, is_detecting)
     # A first rollout that has outlasted our patience, or our room, is still most likely step 0's.
     expect_training = not everything and patience == _FIRST_STEP_NS and not traces.loop.is_handler
     for waiting, limit in ((traces.for_next_trace, min(patience, _SHORT_NS)), (traces.unruled, patience)):
@@ -38,11 +38,11 @@ def pin_overdue(traces: LoopTraces, everything: bool, is_full: bool) -> None:
     traces.forget_pinned()
 
 
-def _patience(traces: LoopTraces, now: int) -> int:
+def _patience(traces: LoopTraces, now: int, is_detecting: bool) -> int:
     detector, held = traces.detector, traces.detector.undecided
     if held is None:
         return _LONG_NS  # it is a handler, or waits for hindsight
-    if not process.tracer or not process.tracer.detecting:
+    if not is_detecting:
         return _SHORT_NS if held.calls else _LONG_NS
     if detector.has_stepped:
         return _SHORT_NS if detector.is_sure_of_guess else _LONG_NS

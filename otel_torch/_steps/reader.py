@@ -89,7 +89,7 @@ class LogReader:
                 undecided = self.placer.waiting + sum(len(traces.unruled) for traces in self.loops.values())
                 is_full = undecided > patience.MAX_UNDECIDED
                 for traces in self.loops.values():
-                    patience.pin_overdue(traces, everything, is_full)
+                    patience.pin_overdue(traces, everything, is_full, self.tracer.detecting)
 
     def end_everything(self) -> None:
         """For a shutdown. Open spans end now, and say that their true end is not known."""

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import threading
+import time
 
 import pytest
 import torch
@@ -217,6 +218,15 @@ def test_evaluation_without_a_loader(instrumented, fed):
     spans = instrumented()
     assert spans.trees() == [STEP if fed else UNFED, "eval(rank 0(forward, forward))"] * 3
     assert_tiled(spans)
+
+
+def test_last_evaluation_stays_whole_when_the_shutdown_comes_seconds_later(instrumented):
+    learner = Learner()
+    learner.train(2)
+    learner.evaluate([BATCH])
+    time.sleep(3.5)  # longer than a span waits for a ruling when steps are marked by hand
+    otel_torch.shutdown(60)
+    assert instrumented().trees() == [STEP, STEP, "eval(rank 0(forward))"]
 
 
 def test_evaluation_before_training_and_one_cut_short(instrumented):
