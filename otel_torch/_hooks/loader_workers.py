@@ -37,7 +37,7 @@ def install(patches: Patches, settings: HookSettings) -> None:
     worker_loop = _WorkerLoop(original)
 
     def wrap_starting(start: Function) -> Function:
-        def wrapper(iterator: Any, loader: Any, /) -> None:
+        def wrapper(iterator: Any, /, loader: Any) -> None:
             worker_loop.hz = guarded(_rate_for_each_worker, loader) if patches.active else 0
             start(iterator, loader)
             guarded(_note_workers, iterator)

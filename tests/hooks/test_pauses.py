@@ -124,6 +124,18 @@ def test_a_frame_that_dynamo_gives_up_is_no_error(exported):
     assert not any(span.error for span in spans)
 
 
+def test_a_loaders_iterator_can_be_made_with_a_keyword(traced_job):
+    script = """
+        from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+        from tests.hooks.training import instrument, loader
+
+        instrument()
+        assert len(list(_MultiProcessingDataLoaderIter(loader=loader(2, num_workers=1)))) == 2
+    """
+    _, spans = traced_job(script)
+    assert spans.named("loader_start")
+
+
 def test_a_loader_starting_its_workers(traced_job):
     script = """
         import torch
