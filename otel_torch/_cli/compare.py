@@ -10,7 +10,6 @@ import math
 from otel_torch._cli.output import show
 from otel_torch._cli.progress import Progress
 from otel_torch._cli.reading import add_backend_arguments, read_and_tell, request_for, say, step_range
-from otel_torch._config import parsers
 from otel_torch._report.analysis import state
 from otel_torch._report.analysis.comparison import compare
 from otel_torch._report.analysis.intervals import LEAST_STEPS
@@ -58,15 +57,14 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _analysed(arguments: argparse.Namespace, source: str, run_id: str | None, progress: Progress) -> Report:
     """A run with too few steps is an error, so that a job which died at once cannot pass a check."""
-    reading = read_and_tell(request_for(arguments, source, run_id, arguments.steps), progress)
+    request = request_for(arguments, source, run_id, arguments.steps)
+    reading = read_and_tell(request, progress)
     progress(f"comparing ranks, {len(reading.table):,} spans so far")
     report = analyse(reading.table, arguments.steps, reading.notes)
     progress.clear()
     if (steps := len(report.run.steps.measured())) < LEAST_STEPS:
         cause = f"the run has {counted(steps, 'step')} after warm-up, and a comparison needs {LEAST_STEPS}"
-        raise SourceError(
-            parsers.without_credentials(source), f"{cause}; run it for longer, or widen --steps"
-        )
+        raise SourceError(request.shown, f"{cause}; run it for longer, or widen --steps")
     return report
 
 

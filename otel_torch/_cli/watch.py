@@ -66,12 +66,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 class _Session:
     def __init__(self, arguments: argparse.Namespace, cleanup: contextlib.ExitStack) -> None:
-        self._arguments, self._shown = arguments, parsers.without_credentials(arguments.source)
+        request = request_for(arguments, arguments.source, arguments.run_id)
+        self._arguments, self._shown = arguments, request.shown
         self._damaged: set[object] = set()
         self._outage = ""
         self._lingering_s: float | None = None
         self._status: tuple[object, float] = None, 0  # what was last told, and when
-        request = request_for(arguments, arguments.source, arguments.run_id)
         self._watcher = Watcher(request, self._tell_of_damage, self._refresh, arguments.follow)
         cleanup.callback(self._watcher.feed.close)
         self._webhook = arguments.webhook and notifications.webhook(arguments.webhook, say)

@@ -94,6 +94,7 @@ def test_error_names_its_cause_and_then_the_next_step(folder, addresses, capsys,
     ("line", "cause", "advice"),
     [
         ("absent", "waiting for a job in absent", "check that it sends its traces there"),
+        ("exp@2/traces", "waiting for a job in exp@2/traces", "check that it sends its traces there"),
         ("over", "this run is over", "--follow"),
         ("traces --run typo", "waiting for the run 'typo'", "check --run"),
         ("{closed}", "Connection refused", QUERY_API),

@@ -47,6 +47,11 @@ class Request:
     since_s: float = 7 * 86400
     headers: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def shown(self) -> str:
+        """The source as messages name it."""
+        return parsers.without_credentials(self.source) if is_url(self.source) else self.source
+
 
 @dataclass
 class Reading:
@@ -75,7 +80,7 @@ def read(request: Request, progress: Callable[[str], None], on_problem: OnProble
     """
     builder, trace_url = TableBuilder(request.run_id, request.steps), None
     is_backend = is_url(request.source)
-    shown = parsers.without_credentials(request.source) if is_backend else request.source
+    shown = request.shown
     path = Path(os.path.expanduser(request.source))
     if not is_backend and is_parquet(path):
         table = read_parquet(path, request.run_id)
@@ -143,7 +148,7 @@ def connect(request: Request, timeout_s: float) -> QueryApi:
         parsers.endpoint(request.source)
     except ValueError:
         cause = "not a valid URL; write it as in http://localhost:16686"
-        raise SourceError(parsers.without_credentials(request.source), cause) from None
+        raise SourceError(request.shown, cause) from None
     url = request.source if "://" in request.source else f"http://{request.source}"
     return QueryApi(url, request.headers, timeout_s)
 
