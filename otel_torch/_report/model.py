@@ -10,7 +10,7 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from otel_torch._common.names import Generation, Phase
+from otel_torch._common.names import PASS, Generation, Kind, Phase
 from otel_torch._report.spans import Array, Span, Spans
 
 MS: Final = 1_000_000
@@ -67,6 +67,10 @@ class Attempt:
     stride: int = 1  # by how much the step number advances
     lost_first_steps: bool = False
 
+    @property
+    def rank_count(self) -> int:
+        return max(self.world_size, len(self.machines))
+
     def offset(self, rank: int) -> int:
         return self.offsets.get(self.machines.get(rank, ""), 0)
 
@@ -93,6 +97,11 @@ class Steps:
     @property
     def end(self) -> Array:
         return np.asarray(self.start + self.duration)
+
+    @property
+    def last_end(self) -> Array:
+        """Of the last step that each row sums up."""
+        return np.asarray(self.start + (self.duration * self.count).astype(np.int64))
 
     def measured(self) -> Array:
         """The rows after warm-up, in order of time."""
@@ -201,6 +210,11 @@ class Run:
     def steps_run(self) -> float:
         """With those that were not exported."""
         return float(self.steps.weight.sum() + self.unrepresented_steps)
+
+    @property
+    def evaluates(self) -> Array:
+        """Which of the passes are evaluations."""
+        return self.spans.attribute(PASS, self.passes.span).among(Kind.EVAL)
 
     def columns(self, kind: str, *names: str) -> list[int]:
         """Of the activities of this kind, all or those with these names."""

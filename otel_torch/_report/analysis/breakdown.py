@@ -24,8 +24,8 @@ def break_down(run: Run, part: RankSteps) -> None:
     shape = len(part), len(run.activities)
     part.times, part.seen, part.may_wait = np.zeros(shape), np.zeros(shape, bool), np.zeros(shape, bool)
     part.seen[:, OTHER_COLUMN] = True
-    has_peers = np.array([max(each.world_size, len(each.machines)) > 1 for each in run.attempts])
-    for block in in_blocks(run, part, np.arange(len(part))):
+    has_peers = np.array([each.rank_count > 1 for each in run.attempts])
+    for block in in_blocks(run, part):
         line = Timeline(run, part, block)
         segments, times = line.segments, line.totals()
         _unfold(run, line, times)

@@ -8,12 +8,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from otel_torch._common import names
+from otel_torch._report.analysis.wait_graph import MEETINGS
 from otel_torch._report.arrays import group_ids, group_max, group_min, group_quantile
 from otel_torch._report.model import JITTER, Attempt, Calls, clock_offsets
 from otel_torch._report.spans import Array, Spans
 
-# No rank can leave these before all have entered, so they end at nearly the same moment everywhere.
-_MEETINGS = ("all_", "reduce_scatter", "barrier")
 # One odd pair of ends must not move a clock.
 _LEAST_PAIRS = 3
 
@@ -27,7 +26,8 @@ def match_calls(spans: Spans, attempts: list[Attempt], attempt_of_label: Array) 
     call = _call_ids(spans, rows, attempt, group, peer)
     timed = ~spans.attribute(names.TIMING, rows).among(names.Timing.LAUNCH_ONLY)
     matched = timed & (np.bincount(call, timed)[call] > 1)
-    meeting = name.map(lambda text: text.startswith(_MEETINGS), False)
+    # No rank can leave these before all have entered, so they end at nearly the same moment everywhere.
+    meeting = name.map(lambda text: text.startswith(MEETINGS), False)
 
     if len(spans.machine.values) > 1:
         telling = matched & (meeting | (peer >= 0)) & ~spans.failed[rows]

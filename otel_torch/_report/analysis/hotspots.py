@@ -85,7 +85,7 @@ def find_discarded_fetches(run: Run) -> list[Finding]:
     """A job that resumes may fetch and drop all the batches that it has seen, before its first step."""
     spans, steps, total, count, examples = run.spans, run.steps, 0.0, 0.0, list[str]()
     rows = np.flatnonzero(spans.kind.among(Kind.PHASE) & spans.name.among(Phase.DATA))
-    evaluating = run.passes.span[spans.attribute(names.PASS, run.passes.span).among(Kind.EVAL)]
+    evaluating = run.passes.span[run.evaluates]
     rows = rows[~np.isin(spans.trace.codes[rows], spans.trace.codes[evaluating])]
     attempt_of, calls = run.attempt_of(rows), np.maximum(spans.integers(names.CALLS, rows), 1)
     for index, attempt in enumerate(run.attempts):

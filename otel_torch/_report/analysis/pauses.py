@@ -45,9 +45,8 @@ def claim_pauses(residual: Residual) -> None:
             Suspect(Finding(PAUSE, [], cause), rows, columns, amounts),
             passes.times[:, column],
         )
-    evaluates = run.spans.attribute(names.PASS, passes.span).among(Kind.EVAL)
     nothing = Suspect(Finding(PAUSE, [], Kind.EVAL), np.empty(0, int), [0], np.empty((0, 1)))
-    _claim(residual, EVALUATION, nothing, passes.times[:, run.columns(WORK)].sum(axis=1) * evaluates)
+    _claim(residual, EVALUATION, nothing, passes.times[:, run.columns(WORK)].sum(axis=1) * run.evaluates)
 
 
 def waits_for_workers(run: Run, rows: Array) -> dict[int, Array]:

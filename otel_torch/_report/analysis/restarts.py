@@ -61,7 +61,7 @@ def _progress(run: Run, attempt: int, stride: int) -> _Progress:
     if not own.any():
         stopped = max(span.start - run.attempts[attempt].offset(span.rank) for span in processes)
         return _Progress(stopped, reached, reached // stride + 1)
-    ends = steps.start + (steps.duration * steps.count).astype(np.int64)
+    ends = steps.last_end
     final = np.flatnonzero(own & steps.exported)[-1]
     unsampled = steps.count[own & (steps.start > steps.start[final])].sum()
     sent = int(steps.number[final] + unsampled * stride)

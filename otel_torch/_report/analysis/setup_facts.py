@@ -30,7 +30,7 @@ def setup_facts(run: Run) -> dict[str, Any]:
     attempt, spans = run.attempts[-1], run.spans
     resource = json.loads((spans.table.schema.metadata or {}).get(RESOURCE, "{}"))
     facts = {
-        RANKS: max(attempt.world_size, len(attempt.machines)),
+        RANKS: attempt.rank_count,
         "machines": len(set(attempt.machines.values())),
         "pipeline stages": len(set(attempt.stages.values())) or 1,
         **_batch(run),

@@ -64,7 +64,7 @@ def find_steps(
     )
     before = latest_before(steps.attempt, steps.start, attempt, middle)
     passes = _rank_steps(spans, attempts, others, attempt, before)
-    if any(max(each.world_size, len(each.machines)) > 1 for each in attempts):
+    if any(each.rank_count > 1 for each in attempts):
         _close_gaps(steps, rank_steps, passes)
         steps.duration = steps.median = np.maximum(group_max(step, rank_steps.end - offset) - start, 0)
     return steps, rank_steps, passes

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from otel_torch._common import names
-from otel_torch._common.step_work import is_count
+from otel_torch._report.analysis.readings import as_number
 from otel_torch._report.arrays import group_max, group_sum
 from otel_torch._report.model import Run
 from otel_torch._report.spans import Array
@@ -49,15 +48,8 @@ def count_by_step(run: Run, name: str) -> Array:
 
 def numbers(run: Run, name: str, rows: Array) -> Array:
     """An attribute's values, with NaN for any that is missing or is no count."""
-    return run.spans.attribute(name, rows).map(_number, np.nan).astype(float)
-
-
-def _number(value: Any) -> float:
-    try:
-        number = float(value)  # a store may have turned it into text
-    except (TypeError, ValueError, OverflowError):
-        return np.nan
-    return number if is_count(number) else np.nan
+    values = run.spans.attribute(name, rows).map(as_number, np.nan)
+    return np.where(values >= 0, values, np.nan)
 
 
 def _rate(run: Run, amounts: Array, per: Array) -> float | None:

@@ -193,10 +193,10 @@ class Timeline:
         return starts, ends, columns
 
 
-def in_blocks(run: Run, part: RankSteps, chosen: Array, most_spans: int = 100_000) -> list[Array]:
-    """Splits `chosen` so that a timeline of each block takes little memory."""
-    reached = np.cumsum(span_counts(run, part)[chosen]) // most_spans
-    return np.split(chosen, np.flatnonzero(np.diff(reached)) + 1) if len(chosen) else []
+def in_blocks(run: Run, part: RankSteps, most_spans: int = 100_000) -> list[Array]:
+    """Splits the rows so that a timeline of each block takes little memory."""
+    reached = np.cumsum(span_counts(run, part)) // most_spans
+    return np.split(np.arange(len(part)), np.flatnonzero(np.diff(reached)) + 1) if len(part) else []
 
 
 def span_counts(run: Run, part: RankSteps) -> Array:

@@ -52,7 +52,7 @@ def add_unsampled_steps(run: Run, from_the_start: bool) -> None:
     added.times = np.concatenate(
         [
             _times(run, model[block], children[block] / count[block, None], mean[block])
-            for block in in_blocks(run, added, np.arange(len(added)))
+            for block in in_blocks(run, added)
         ]
     )
     added.seen |= added.times > 0

@@ -29,9 +29,10 @@ def split_wall_time(run: Run, restarts: list[Restart]) -> dict[str, float]:
     begin, finish = min(each.start for each in run.attempts), max(each.end for each in run.attempts)
     # Steps that were removed are no start-up, and unsampled ones may precede every span.
     begin = int(steps.start.min() if first.lost_first_steps else steps.start.min(initial=begin))
-    ends = steps.start + (steps.duration * steps.count).astype(np.int64)
+    ends = steps.last_end
     gaps = np.flatnonzero(steps.unseen_before)
     warm_up = np.flatnonzero(steps.warm_up)
+    evaluation = _aligned(run, EVALUATION, run.passes.span[run.evaluates])
     # Later layers cover earlier ones.
     layers: list[_Layer] = [
         (STARTUP, np.array([begin]), np.array([finish])),
@@ -39,10 +40,10 @@ def split_wall_time(run: Run, restarts: list[Restart]) -> dict[str, float]:
         (SHUTDOWN, np.sort(ends)[-1:], np.full(min(1, len(steps)), finish)),
         (RESTART, np.array([r.stopped for r in restarts], int), np.array([r.resumed for r in restarts], int)),
         (TRAINING, np.append(ends[gaps - 1], steps.start), np.append(steps.start[gaps], ends)),
-        _evaluation(run),
+        evaluation,
         (TRAINING, steps.start[steps.exported], ends[steps.exported]),
         (STARTUP, steps.start[warm_up], np.maximum(steps.start[warm_up], ends[warm_up] - int(run.step_time))),
-        *_stalls_and_pauses(run),
+        *_stalls_and_pauses(run, evaluation),
     ]
     cuts = np.unique(
         np.clip(np.concatenate([edges for layer in layers for edges in layer[1:]]), begin, finish)
@@ -72,19 +73,14 @@ def _waits_for_workers(run: Run) -> float:
     return float(group_max(part.step[rows], waits, len(steps)) @ steps.weight)
 
 
-def _evaluation(run: Run) -> _Layer:
-    rows = run.passes.span[run.spans.attribute(names.PASS, run.passes.span).among(Kind.EVAL)]
-    return _aligned(run, EVALUATION, rows)
-
-
-def _stalls_and_pauses(run: Run) -> list[_Layer]:
+def _stalls_and_pauses(run: Run, evaluation: _Layer) -> list[_Layer]:
     offsets = np.array(
         [run.attempts[stall.attempt].offset(stall.span.rank) for stall in run.stalls], np.int64
     )
     starts = np.array([stall.span.start for stall in run.stalls], np.int64) - offsets
     ends = np.array([stall.resumed or stall.span.end for stall in run.stalls], np.int64) - offsets
     # Waiting for an evaluation or for set-up to end is no stall of the job's.
-    _, *evaluating = _evaluation(run)
+    _, *evaluating = evaluation
     setup = np.array([stall.pause is not None and stall.pause.cause == SETUP for stall in run.stalls], bool)
     waiting = np.array([stall.is_waiting for stall in run.stalls], bool)
     counts = ~setup & ~(waiting & is_covered(evaluating[0], evaluating[1], starts // 2 + ends // 2))

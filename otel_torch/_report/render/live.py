@@ -60,7 +60,7 @@ def as_post(event: Json, trace_url: str | None) -> Json:
 
 def status_line(report: Report) -> str:
     run = report.run
-    parts = [f"run {run.id} is {report.state}", counted(len(run.ranks), "rank")]
+    parts = [_heading(report)]
     if len(times := _step_times(run)):
         last = run.steps.number[run.steps.exported][-1]
         parts += [f"step {last}", f"{duration(_now(times))} a step"]
@@ -68,13 +68,15 @@ def status_line(report: Report) -> str:
     return printable(", ".join(parts))
 
 
+def _heading(report: Report) -> str:
+    return f"run {report.run.id} is {report.state}, {counted(len(report.run.ranks), 'rank')}"
+
+
 def view(report: Report | None, alerts: Sequence[Alert], note: str) -> RenderableType:
     """Names go in as `Text`, so that none is read as rich's markup."""
     if report is None:
         return Text(printable(note))
-    heading = Text(
-        status_line(report).partition(", step ")[0], style=f"bold {_COLOURS.get(report.state, '')}"
-    )
+    heading = Text(printable(_heading(report)), style=f"bold {_COLOURS.get(report.state, '')}")
     found = [Text(printable(f"  {each.finding.kind}: {_message(each)}"), style="yellow") for each in alerts]
     blocks = [
         Group(heading, *_history(report.run)),
