@@ -41,6 +41,10 @@ def clean_attributes(
     return cleaned
 
 
+def exception_name(kind: type) -> str:
+    return clean_text(f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins."))
+
+
 def describe_exception(error: BaseException) -> dict[str, Value]:
     """As text at once, since a traceback would keep its frames' tensors alive."""
     kind = type(error)
@@ -50,9 +54,7 @@ def describe_exception(error: BaseException) -> dict[str, Value]:
         reraise_interrupt()
         message = "<unprintable>"
     return {
-        "exception.type": clean_text(
-            kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
-        ),
+        "exception.type": exception_name(kind),
         "exception.message": clean_text(message),
         "exception.stacktrace": clean_text("".join(traceback.format_exception(error))[-MAX_TEXT:]),
     }

@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 import os
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from otel_torch._common.interrupts import reraise_interrupt
 
@@ -26,6 +28,16 @@ def report_fault(doing: str) -> None:
         logger.warning("otel-torch failed while %s; training is not affected", doing, exc_info=True)
     if os.environ.get("_OTEL_TORCH_RAISE_FAULTS"):
         raise
+
+
+@contextmanager
+def surviving(doing: str) -> Iterator[None]:
+    """For our own threads. It never raises, even in our tests, which look at the count of faults."""
+    try:
+        yield
+    except Exception:
+        with suppress(Exception):
+            report_fault(doing)
 
 
 def fault_counts() -> dict[str, int]:

@@ -67,9 +67,10 @@ def status_span(status: Status) -> StatusSpan:
 
 def is_news(status: Status) -> bool:
     """Whether a backend may lack it. A process that failed may have been killed before its own span left."""
+    if not status.process.get("uses_otlp"):
+        return False
     said, found = status.ending.get(names.PROCESS_OUTCOME), status_span(status)
-    is_known = said == found.attributes[names.PROCESS_OUTCOME] and found.error is None
-    return bool(status.process.get("uses_otlp")) and not is_known
+    return said != found.attributes[names.PROCESS_OUTCOME] or found.error is not None
 
 
 def signal_name(exit_code: int | None) -> str | None:

@@ -76,6 +76,15 @@ class Option:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"{label} accepts {self.accepts}{given}") from None
 
+    def from_variable(self, variable: str) -> Any:
+        """None if it is not set. A wrong one only warns: it must not end a job that waited in a queue."""
+        if text := os.environ.get(variable, "").strip():
+            try:
+                return self.read(text, variable)
+            except (TypeError, ValueError) as error:
+                warn_once("%s; ignoring it", error)
+        return None
+
 
 _ENDPOINT = "host:port or an http(s) URL"
 _SWITCH = "true or false"
@@ -135,14 +144,11 @@ def sdk_disabled() -> bool:
 
 
 def _gather(options: tuple[Option, ...], arguments: Mapping[str, object]) -> dict[str, Any]:
-    """A wrong argument raises. A wrong variable only warns: it must not end a job that waited in a queue."""
+    """A wrong argument raises, and a wrong variable only warns."""
     values = {}
     for option in options:
         if arguments.get(option.name) is not None:
             values[option.name] = option.read(arguments[option.name], option.name)
-        elif option.help and (text := os.environ.get(option.variable, "").strip()):
-            try:
-                values[option.name] = option.read(text, option.variable)
-            except (TypeError, ValueError) as error:
-                warn_once("%s; ignoring it", error)
+        elif option.help and (value := option.from_variable(option.variable)) is not None:
+            values[option.name] = value
     return values

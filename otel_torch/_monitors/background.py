@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Callable
 
-from otel_torch._common.faults import report_fault
+from otel_torch._common.faults import surviving
 from otel_torch._common.waiting import Event
 
 
@@ -26,11 +25,7 @@ class Repeater:
         self._thread.join(timeout)
 
     def _run(self, doing: str, work: Callable[[], float]) -> None:
-        # The guard raises in our own tests, which look at the count of faults.
-        with contextlib.suppress(Exception):
-            try:
-                self._woken.wait()
-                while not self._stopping.is_set():
-                    self._stopping.wait(work())
-            except Exception:
-                report_fault(doing)
+        with surviving(doing):
+            self._woken.wait()
+            while not self._stopping.is_set():
+                self._stopping.wait(work())

@@ -21,7 +21,7 @@ from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from otel_torch._common import names
-from otel_torch._common.attributes import clean_text, describe_exception
+from otel_torch._common.attributes import clean_text, describe_exception, exception_name
 from otel_torch._common.error_texts import is_from_communication
 from otel_torch._common.faults import report_fault
 from otel_torch._common.interrupts import code_of_handler
@@ -104,9 +104,9 @@ def being_handled(loop: Loop) -> Attributes | None:
 
 def _describe_plainly(error: BaseException) -> Attributes:
     """Like `describe_exception`, but it runs none of the application's code and reads no file."""
-    kind, words = type(error), (str(part) for part in error.args if type(part) in (str, int))
+    words = (str(part) for part in error.args if type(part) in (str, int))
     return {
-        names.EXCEPTION_TYPE: f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins."),
+        names.EXCEPTION_TYPE: exception_name(type(error)),
         names.EXCEPTION_MESSAGE: clean_text(" ".join(words)),
         "exception.stacktrace": _stack_text(traceback.walk_tb(error.__traceback__)),
     }

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from otel_torch._common.faults import report_fault
+from otel_torch._common.faults import surviving
 from otel_torch._common.status_file import SIZE
 from otel_torch._common.waiting import Event
 from otel_torch._monitors.stack_dumper import IS_SUPPORTED, NEEDS_FORK, StackDumper
@@ -37,15 +37,10 @@ class FreezeMonitor:
         self._thread.join(timeout)
 
     def _run(self) -> None:
-        # The guard raises in our own tests, which look at the count of faults.
-        with contextlib.suppress(Exception):
-            try:
-                while not self._stopping.is_set():
-                    self._watch()
-            except OSError:
-                pass  # the process has no descriptor left for a timer
-            except Exception:
-                report_fault("watching for a freeze")
+        # An OSError means that the process has no descriptor left for a timer.
+        with surviving("watching for a freeze"), contextlib.suppress(OSError):
+            while not self._stopping.is_set():
+                self._watch()
 
     def _watch(self) -> None:
         """Returns when the timer has expired, when the status file has moved, or when it is time to stop.

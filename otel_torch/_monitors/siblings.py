@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from otel_torch._common import launched, names
-from otel_torch._common.faults import report_fault
+from otel_torch._common.faults import surviving
 from otel_torch._common.names import Outcome
 from otel_torch._common.status_file import Status, describe_running, zombie_exit_code
 
@@ -38,12 +38,8 @@ class SiblingMonitor:
         self._is_stopped = True
 
     def _run(self) -> None:
-        # The guard raises in our own tests, which look at the count of faults.
-        with contextlib.suppress(Exception):
-            try:
-                self._watch()
-            except Exception:
-                report_fault("watching the other ranks")
+        with surviving("watching the other ranks"):
+            self._watch()
         for descriptor in self._pids:
             os.close(descriptor)
 

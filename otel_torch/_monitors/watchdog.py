@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 
-from otel_torch._common.faults import report_fault
+from otel_torch._common.faults import surviving
 from otel_torch._common.pacing import Pacer
 from otel_torch._common.waiting import Event
 from otel_torch._monitors.stalls import StallMonitor
@@ -36,12 +35,8 @@ class Watchdog:
     def _run(self) -> None:
         pacer = Pacer()
         while not self._stopping.wait(_TICK_S):
-            # The guard raises in our own tests, which look at the count of faults.
-            with suppress(Exception):
-                try:
-                    self._tick(pacer)
-                except Exception:
-                    report_fault("watching for stalls")
+            with surviving("watching for stalls"):
+                self._tick(pacer)
 
     def _tick(self, pacer: Pacer) -> None:
         pacer.restart()

@@ -130,12 +130,7 @@ class TraceAssembler:
             is_patient = not flushing and now - buffer.since <= _PATIENCE_NS
             if is_patient and buffer.closed and trace.values and not trace.values.is_complete:
                 continue
-            if (
-                flushing
-                or buffer.closed
-                or now - buffer.since > _PATIENCE_NS
-                or len(buffer.ready) > _MAX_WAITING
-            ):
+            if not is_patient or buffer.closed or len(buffer.ready) > _MAX_WAITING:
                 spans, buffer.ready = buffer.ready, []
                 try:
                     self._builder.add(trace, buffer, spans, flushing)

@@ -10,11 +10,10 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from otel_torch._clocks.wall import WallClock
-from otel_torch._common.faults import report_fault
+from otel_torch._common.faults import surviving
 from otel_torch._common.names import Fallback
 from otel_torch._common.pacing import Pacer
 from otel_torch._common.waiting import Event
@@ -101,19 +100,15 @@ class Pipeline:
 
     def _tick(self, flushing: bool, is_last: bool = False) -> bool | None:
         """Whether the log was read to its end. None after a fault, which trying again would not mend."""
-        # The guard raises in our own tests, which look at the count of faults.
-        with suppress(Exception):
-            try:
-                is_whole = self._assembler.collect(flushing)
-                if is_last:
-                    self._assembler.hand_back_open_spans()
-                    self._builder.add_unsampled_tail()
-                batches, self._builder.batches = self._builder.batches, []
-                if batches:
-                    self._fanout.submit(batches)
-                return is_whole
-            except Exception:
-                report_fault("assembling spans")
+        with surviving("assembling spans"):
+            is_whole = self._assembler.collect(flushing)
+            if is_last:
+                self._assembler.hand_back_open_spans()
+                self._builder.add_unsampled_tail()
+            batches, self._builder.batches = self._builder.batches, []
+            if batches:
+                self._fanout.submit(batches)
+            return is_whole
         return None
 
     def _answer(self, request: _Request, is_whole: bool | None) -> None:

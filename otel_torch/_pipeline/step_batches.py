@@ -9,6 +9,7 @@ from otel_torch._common import names
 from otel_torch._common.batches import BatchSize, batch_size
 from otel_torch._common.names import Kind, Phase
 from otel_torch._common.spans import SpanTemplate, Value
+from otel_torch._recording.collectives import phase_around
 from otel_torch._recording.live_span import LiveSpan
 from otel_torch._recording.phases import BACKWARD, DATA
 from otel_torch._recording.tracer import Layout
@@ -88,15 +89,12 @@ class StepBatches:
             return
         if dimension.lower() in _SAME_BATCH:
             self._mesh[dimension] = size
-        elif size > self._summing_ranks and span.template.name in _REDUCTIONS and _is_in_forward(span):
+        elif (
+            size > self._summing_ranks
+            and span.template.name in _REDUCTIONS
+            and phase_around(span) == Phase.FORWARD
+        ):
             sent = (span.attributes or {}).get(names.COLLECTIVE_BYTES)
             is_large = isinstance(sent, int) and sent >= _LEAST_ACTIVATION_BYTES
             if is_large and not any(part in dimension.lower() for part in _OWN_BATCH):
                 self._summing_ranks = size
-
-
-def _is_in_forward(span: LiveSpan) -> bool:
-    parent = span.parent
-    while isinstance(parent, LiveSpan) and parent.template.kind != Kind.PHASE:
-        parent = parent.parent
-    return isinstance(parent, LiveSpan) and parent.template.name == Phase.FORWARD

@@ -121,7 +121,7 @@ def _describe(call: Collective, is_current: bool) -> PendingCall:
         peer=facts.get(names.COLLECTIVE_PEER),
         size=facts.get(names.COLLECTIVE_BYTES),
         step=call.span.trace.number if call.span.trace else None,
-        phase=_phase_around(call.span),
+        phase=phase_around(call.span),
         after=_PHASE_OF_EVENT.get(call.after, ""),
         file=code.co_filename if code else "",
         line=line,
@@ -131,7 +131,7 @@ def _describe(call: Collective, is_current: bool) -> PendingCall:
     )
 
 
-def _phase_around(span: Parent) -> str:
+def phase_around(span: Parent) -> str:
     while isinstance(span, LiveSpan):
         if span.template.kind == names.Kind.PHASE:
             return span.template.name

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from otel_torch._common.faults import warn_once
 from otel_torch._config import parsers
 from otel_torch._config.settings import Option, Settings
 
@@ -163,11 +162,7 @@ def _standard(signal: str, name: str, parse: Callable[[str], _T], accepts: str) 
     """The signal's own variable, or else the general one. A wrong one warns and is ignored."""
     option = Option(name, parse, accepts, secret=name == "HEADERS")
     for variable in _variables(signal, name):
-        if text := os.environ.get(variable, "").strip():
-            try:
-                value: _T = option.read(text, variable)
-            except (TypeError, ValueError) as error:
-                warn_once("%s; ignoring it", error)
-            else:
-                return value
+        value: _T | None = option.from_variable(variable)
+        if value is not None:
+            return value
     return None

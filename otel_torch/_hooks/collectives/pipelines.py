@@ -6,14 +6,11 @@ otherwise end the step before, and be in another trace than its send.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from otel_torch._common import compiling
-from otel_torch._common.compiling import never_compile
-from otel_torch._common.faults import report_fault
+from otel_torch._hooks.calls import spanning
 from otel_torch._hooks.patches import Patches
 from otel_torch._recording import events
 from otel_torch._recording.loop import this_thread
@@ -21,29 +18,17 @@ from otel_torch._recording.phases import announce, tracer_for
 
 
 def install(patches: Patches) -> None:
-    def wrap(step: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapper(schedule: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if not compiling.is_dynamo_compiling() and patches.active:
-                _announce(schedule)
-            return step(schedule, *args, **kwargs)
-
-        return wrapper
-
     def patch(schedules: Any) -> None:
         for kind in (schedules.PipelineScheduleSingle, schedules.PipelineScheduleMulti):
-            patches.wrap(kind, "step", wrap)
+            patches.wrap(kind, "step", spanning(patches, _announce))
 
     patches.when_imported("torch.distributed.pipelining.schedules", patch)
 
 
-@never_compile
-def _announce(schedule: Any) -> None:
-    try:
-        loop = this_thread.loop
-        if (tracer := tracer_for(loop)) is not None:
-            stage = schedule._stages[0] if hasattr(schedule, "_stages") else schedule._stage
-            tracer.layout.stage, tracer.layout.stages = stage.group_rank, stage.group_size
-            with_gradients = events.FORWARD if schedule._has_backward else events.CALL
-            announce(tracer, loop, with_gradients if torch.is_grad_enabled() else events.INFERENCE)
-    except Exception:
-        report_fault("tracing a pipeline schedule")
+def _announce(args: tuple[Any, ...], kwargs: object) -> None:
+    schedule, loop = args[0], this_thread.loop
+    if (tracer := tracer_for(loop)) is not None:
+        stage = schedule._stages[0] if hasattr(schedule, "_stages") else schedule._stage
+        tracer.layout.stage, tracer.layout.stages = stage.group_rank, stage.group_size
+        with_gradients = events.FORWARD if schedule._has_backward else events.CALL
+        announce(tracer, loop, with_gradients if torch.is_grad_enabled() else events.INFERENCE)

@@ -16,7 +16,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import SpanKind
 
 from otel_torch._common import names
-from otel_torch._common.attributes import MAX_TEXT, clean_text
+from otel_torch._common.attributes import MAX_TEXT, clean_text, exception_name
 from otel_torch._common.caching import cached
 from otel_torch._common.faults import report_fault
 from otel_torch._common.spans import SpanTemplate, Value
@@ -127,11 +127,10 @@ def _describe(call: Call) -> tuple[SpanTemplate, dict[str, Value]]:
 
 def _record_remote(span: LiveSpan, text: str, kind: type) -> None:
     """Of the exception, torch has kept only its type and a text that ends in its traceback."""
-    name = kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
     _, found, message = text.rpartition(f"{kind.__qualname__}: ")
     message = clean_text(message.strip()) if found else ""
     described: dict[str, Value] = {
-        "exception.type": clean_text(name),
+        "exception.type": exception_name(kind),
         "exception.message": message,
         "exception.stacktrace": clean_text(text[-MAX_TEXT:]),
     }
