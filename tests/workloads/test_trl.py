@@ -1,4 +1,5 @@
 import statistics
+from itertools import zip_longest
 from pathlib import Path
 
 import pytest
@@ -20,14 +21,22 @@ def job(shared_jobs):
     return job
 
 
+def gaps_in(step):
+    """The nanoseconds before each phase, and after the last."""
+    phases = [child for child in step.children if child.kind == "phase"]
+    starts, ends = [phase.start for phase in phases], [phase.end for phase in phases]
+    return [start - end for end, start in zip([step.start, *ends], [*starts, step.end], strict=True)]
+
+
 @pytest.mark.parametrize("run", RUNS)
 def test_95_percent_of_a_step_is_in_named_phases(job, run):
     spans = read_directory(job.traces / run)
     steps = steps_of(spans)
     assert [step["torch.step"] for step in steps] == list(range(8))
     assert all(top_of(span) for span in (*spans.of_kind("phase"), *spans.of_kind("generation")))
-    shares = [sum(child.ms for child in step.children if child.kind == "phase") / step.ms for step in steps]
-    assert statistics.median(shares) > 0.95
+    # A busy machine stretches some gap in most steps. Work that has no name stretches the same gap in each.
+    usual_gaps = map(statistics.median, zip_longest(*map(gaps_in, steps), fillvalue=0))
+    assert sum(usual_gaps) < 0.05 * statistics.median(step.end - step.start for step in steps)
 
 
 @pytest.mark.parametrize("run", RUNS)
